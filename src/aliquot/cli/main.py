@@ -1,0 +1,43 @@
+"""The `aliquot` command."""
+
+import importlib
+import sys
+
+import click
+
+from aliquot import __version__
+from aliquot.core.errors import AliquotError
+
+# Each is the `command` of the module of that name. They load on demand, so that starting a tenant
+# does not pay for gRPC and the Kubernetes client.
+COMMANDS: tuple[str, ...] = (
+    # One machine
+    # Files and nodes
+    # Clusters
+    # Services
+)
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"aliquot.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="aliquot")
+def aliquot() -> None:
+    """Share NVIDIA GPUs, on one machine or across a Kubernetes cluster."""
+
+
+def main() -> None:
+    try:
+        aliquot(prog_name="aliquot")
+    except AliquotError as error:
+        click.echo(f"aliquot: {error}", err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""Pure definitions: quantities, GPUs, shares, grants, config formats, labels and feature rules."""

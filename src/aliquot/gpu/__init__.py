@@ -1,0 +1,1 @@
+"""The hardware: NVML, CUDA, PCI, driver files and CDI."""

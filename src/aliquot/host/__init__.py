@@ -1,0 +1,1 @@
+"""The operating system: packages, kernel, systemd and the container runtime."""

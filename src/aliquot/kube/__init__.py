@@ -1,0 +1,1 @@
+"""The API server: informer, work queue, lease and events."""

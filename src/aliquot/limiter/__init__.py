@@ -1,0 +1,1 @@
+"""The Python side of the limiter: grant files, usage records and starting a tenant."""

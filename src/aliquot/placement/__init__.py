@@ -1,0 +1,1 @@
+"""Pure decisions: what fits, which is best and whom to preempt."""
