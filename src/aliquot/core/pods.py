@@ -1,0 +1,135 @@
+"""The few fields of a Pod that GPU sharing depends on, and the way Kubernetes adds them up."""
+
+import re
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from aliquot.core.errors import InputError
+
+
+class _Part(msgspec.Struct, rename="camel", kw_only=True, gc=False):
+    """Decodes straight from the API server's JSON, and drops every field that is not named."""
+
+
+class Resources(_Part):
+    limits: dict[str, str | int] = {}
+    requests: dict[str, str | int] = {}
+
+
+class Variable(_Part):
+    name: str = ""
+    value: str = ""
+
+
+class SecurityContext(_Part):
+    privileged: bool | None = None
+
+
+class Container(_Part):
+    name: str = ""
+    resources: Resources = msgspec.field(default_factory=Resources)
+    env: list[Variable] = []
+    restart_policy: str | None = None
+    security_context: SecurityContext | None = None
+
+    def asked(self, resource: str) -> Fraction | None:
+        """The limit, or else the request."""
+        text = self.resources.limits.get(resource, self.resources.requests.get(resource))
+        return None if text is None else parse_quantity(text)
+
+    def variable(self, name: str) -> str:
+        """The literal value. As in the container, the last entry of a name wins."""
+        return next((entry.value for entry in reversed(self.env) if entry.name == name), "")
+
+
+class Metadata(_Part):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Spec(_Part):
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    preemption_policy: str | None = None
+    init_containers: list[Container] = []
+    containers: list[Container] = []
+    overhead: dict[str, str | int] = {}
+    resources: Resources | None = None
+
+
+class Status(_Part):
+    phase: str = ""
+
+
+class Pod(_Part):
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+    spec: Spec = msgspec.field(default_factory=Spec)
+    status: Status = msgspec.field(default_factory=Status)
+
+    @property
+    def finished(self) -> bool:
+        """A pod that is only being deleted has not finished: its processes still hold their GPUs."""
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def all_containers(self) -> list[Container]:
+        return [*self.spec.init_containers, *self.spec.containers]
+
+    def stages(self) -> Iterator[list[Container]]:
+        """Each set of containers that run at the same time, the lasting one last.
+
+        An init container runs beside the sidecars listed before it. The main containers run beside
+        all sidecars.
+        """
+        sidecars: list[Container] = []
+        for container in self.spec.init_containers:
+            if container.restart_policy == "Always":
+                sidecars.append(container)
+            else:
+                yield [*sidecars, container]
+        yield [*sidecars, *self.spec.containers]
+
+    def requested(self, resource: str) -> Fraction:
+        """How much of a node's `cpu` or `memory` the scheduler sets aside for this pod."""
+        overhead = parse_quantity(self.spec.overhead.get(resource, 0))
+        if self.spec.resources and resource in self.spec.resources.requests:
+            return overhead + parse_quantity(self.spec.resources.requests[resource])
+        return overhead + max(
+            sum(parse_quantity(container.resources.requests.get(resource, 0)) for container in stage)
+            for stage in self.stages()
+        )
+
+
+def read_pod(manifest: Mapping[str, Any]) -> Pod:
+    try:
+        return msgspec.convert(manifest, Pod)
+    except msgspec.ValidationError as error:
+        raise InputError(f"this is not a pod: {error}") from error
+
+
+_QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?")
+_SCALES = {
+    **{letter + "i": Fraction(1024**power) for power, letter in enumerate("KMGTPE", 1)},
+    **{letter: Fraction(1000) ** power for power, letter in enumerate("num kMGTPE", -3)},
+}
+
+
+@lru_cache(maxsize=4096)
+def parse_quantity(text: str | int) -> Fraction:
+    """Read a Kubernetes quantity: `500m`, `3k`, `16Gi` or `1e3`."""
+    match = _QUANTITY.fullmatch(str(text).strip())
+    if match is None:
+        raise InputError(f"{text!r} is not a quantity: write a number such as 3000 or 16Gi")
+    number, suffix = Fraction(match[1]), match[2] or " "
+    return number * (_SCALES.get(suffix) or Fraction(10) ** int(suffix[1:]))

@@ -1,0 +1,251 @@
+"""What a pod asks of GPUs, in the resources and annotations that HAMi's users write."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from aliquot.core.errors import InputError
+from aliquot.core.pods import Container, Pod
+from aliquot.core.quantities import MIB
+from aliquot.core.shares import Priority
+
+GPUS = "nvidia.com/gpu"
+MEMORY = "nvidia.com/gpumem"
+MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
+CORES = "nvidia.com/gpucores"
+PRIORITY = "nvidia.com/priority"
+SHARE_RESOURCES = (MEMORY, MEMORY_PERCENT, CORES, PRIORITY)
+
+CORE_POLICY_VARIABLE = "GPU_CORE_UTILIZATION_POLICY"
+NODE_POLICY = "hami.io/node-scheduler-policy"
+GPU_POLICY = "hami.io/gpu-scheduler-policy"
+SCORING_WEIGHTS = "hami.io/device-scoring-weights"
+
+_NODE_POLICIES = ("binpack", "spread")
+_GPU_POLICIES = ("binpack", "spread", "numa", "topology-aware", "mutex")
+# No card has a million MiB and no share is under a million bytes, so the size of the number tells its unit.
+_BYTES_FROM = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    """What an administrator fills in for pods that leave it out. A bare `nvidia.com/gpu` is not affected."""
+
+    gpus: int = 1
+    memory_mib: int = 0
+    """0 is all of the card's memory."""
+    cores: int = 0
+    force: bool = False
+    """Whether `gpucores` is a cap even while the GPU is otherwise idle."""
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerRequest:
+    """Memory and cores apply to each of the container's GPUs."""
+
+    gpus: int = 1
+    memory_mib: int = 0
+    memory_percent: int = 100
+    """Counts only where `memory_mib` is 0."""
+    cores: int = 0
+    """Percent of GPU time. 0 books none and sets no cap. 100 keeps every other tenant off the card."""
+    burst: bool = True
+    priority: Priority = Priority.NORMAL
+
+    @property
+    def whole(self) -> bool:
+        return self.cores == 100 and self.all_memory
+
+    @property
+    def all_memory(self) -> bool:
+        return not self.memory_mib and self.memory_percent == 100
+
+    def memory_on(self, card_mib: int) -> int:
+        return self.memory_mib or card_mib * self.memory_percent // 100
+
+
+@dataclass(frozen=True, slots=True)
+class Selector:
+    """Which cards a pod accepts."""
+
+    types: tuple[str, ...] = ()
+    not_types: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    not_uuids: tuple[str, ...] = ()
+    exact_types: bool = False
+    """Annotations match any part of the model's name, so `A10` accepts an A100. Traces name whole models."""
+
+    def accepts_type(self, model: str) -> bool:
+        def among(names: tuple[str, ...]) -> bool:
+            if self.exact_types:
+                return model in names
+            # HAMi's users write `NVIDIA-A100` as well as `NVIDIA A100`.
+            spelled = model.upper().replace("-", " ")
+            return any(name.upper().replace("-", " ") in f"NVIDIA {spelled}" for name in names)
+
+        return (not self.types or among(self.types)) and not among(self.not_types)
+
+    def accepts_uuid(self, uuid: str) -> bool:
+        return (not self.uuids or uuid in self.uuids) and uuid not in self.not_uuids
+
+
+@dataclass(frozen=True, slots=True)
+class PodRequest:
+    """Equal for pods that differ only in their names and images, so that answers can be cached by it."""
+
+    containers: tuple[tuple[str, ContainerRequest], ...] = ()
+    stages: tuple[tuple[str, ...], ...] = ()
+    """The names of the containers that run at the same time."""
+    bare: bool = False
+    """Nothing but `nvidia.com/gpu` was asked, which a node of any kind can serve."""
+    selector: Selector = Selector()
+    one_numa_node: bool = False
+    node_policy: str = ""
+    gpu_policies: tuple[str, ...] = ()
+    weights: tuple[int, int, int] = (1, 1, 1)
+    """Of slots, cores and memory, for `binpack` and `spread`."""
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
+
+
+def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None:
+    """None for a pod that asks for no GPU. Raises InputError, with the fix, for one that asks wrongly."""
+    containers = {
+        container.name: request
+        for container in pod.all_containers
+        if (request := read_container(container, defaults))
+    }
+    if not containers:
+        return None
+    stages = (tuple(each.name for each in stage if each.name in containers) for stage in pod.stages())
+    notes = pod.metadata.annotations
+    _check_mode(notes)
+    cpu_milli, host_memory_mib = host_request(pod)
+    return PodRequest(
+        containers=tuple(containers.items()),
+        stages=tuple(stage for stage in stages if stage),
+        bare=not any(asks_for_share(container) for container in pod.all_containers),
+        selector=Selector(
+            types=_listed(notes, "nvidia.com/use-gputype"),
+            not_types=_listed(notes, "nvidia.com/nouse-gputype"),
+            uuids=_listed(notes, "nvidia.com/use-gpuuuid"),
+            not_uuids=_listed(notes, "nvidia.com/nouse-gpuuuid"),
+        ),
+        one_numa_node=_boolean(notes, "nvidia.com/numa-bind"),
+        node_policy=next(iter(_policies(notes, NODE_POLICY, _NODE_POLICIES)), ""),
+        gpu_policies=_policies(notes, GPU_POLICY, _GPU_POLICIES),
+        weights=_weights(notes),
+        cpu_milli=cpu_milli,
+        host_memory_mib=host_memory_mib,
+    )
+
+
+def host_request(pod: Pod) -> tuple[int, int]:
+    """Thousandths of a CPU, and MiB of the node's own memory."""
+    return math.ceil(pod.requested("cpu") * 1000), math.ceil(pod.requested("memory") / MIB)
+
+
+def asks_for_share(container: Container) -> bool:
+    resources = container.resources
+    return any(name in resources.limits or name in resources.requests for name in SHARE_RESOURCES)
+
+
+def read_container(container: Container, defaults: Defaults) -> ContainerRequest | None:
+    if container.asked(GPUS) is None and not asks_for_share(container):
+        return None
+    gpus, percent, cores, priority = (
+        _whole_number(container, name) for name in (GPUS, MEMORY_PERCENT, CORES, PRIORITY)
+    )
+    memory = memory_in_mib(_whole_number(container, MEMORY) or 0)
+    where = f"container {container.name!r}"
+    if percent is not None and percent > 100:
+        raise InputError(f"{where}: {MEMORY_PERCENT} is {percent}: give 1 to 100, or use {MEMORY} for MiB")
+    if gpus == 0 and (memory or percent or cores):
+        raise InputError(f"{where} asks for a share of 0 GPUs: set {GPUS} to 1, or remove the share")
+    if gpus is None and (memory or percent or cores):
+        gpus = defaults.gpus
+        if not gpus:
+            raise InputError(f"{where} does not say how many GPUs its share is on: add {GPUS}: 1")
+    if not gpus:
+        return None
+    if cores is None and not memory and percent in (None, 100) and container.asked(MEMORY) is None:
+        cores, percent = 100, 100
+    return ContainerRequest(
+        gpus=gpus,
+        memory_mib=memory or (0 if percent else defaults.memory_mib),
+        memory_percent=100 if memory else percent or 100,
+        cores=min(defaults.cores if cores is None else cores, 100),
+        burst=not (defaults.force or forces_cap(container)),
+        priority={0: Priority.HIGH, 1: Priority.NORMAL, None: Priority.NORMAL}.get(priority, Priority.LOW),
+    )
+
+
+def forces_cap(container: Container) -> bool:
+    return container.variable(CORE_POLICY_VARIABLE).lower() == "force"
+
+
+def memory_in_mib(value: int) -> int:
+    """`3000` and `3k` are MiB. `16Gi` and `500M` are sizes in bytes."""
+    return value if value < _BYTES_FROM else math.ceil(Fraction(value, MIB))
+
+
+def _whole_number(container: Container, resource: str) -> int | None:
+    value = container.asked(resource)
+    if value is None:
+        return None
+    if resource == MEMORY and value >= _BYTES_FROM:
+        return math.ceil(value)
+    if value < 0 or value.denominator != 1:
+        fix = {
+            GPUS: f"for part of a card, set it to 1 and add {MEMORY_PERCENT}: 50 or {MEMORY}: 4Gi",
+            MEMORY: "give MiB, such as 3000, or a size such as 1.5Gi",
+        }.get(resource, "give a whole number from 0 to 100")
+        raise InputError(f"container {container.name!r}: {resource} cannot be {float(value):g}: {fix}")
+    return int(value)
+
+
+def _listed(notes: Mapping[str, str], key: str) -> tuple[str, ...]:
+    return tuple(word for part in notes.get(key, "").split(",") if (word := part.strip()))
+
+
+def _boolean(notes: Mapping[str, str], key: str) -> bool:
+    text = notes.get(key, "").strip().lower()
+    if text not in ("", "0", "f", "false", "1", "t", "true"):
+        raise InputError(f'annotation {key} is {notes[key]!r}: write "true" or "false"')
+    return text in ("1", "t", "true")
+
+
+def _policies(notes: Mapping[str, str], key: str, known: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.lower() for name in _listed(notes, key))
+    for name in names:
+        if name not in known:
+            raise InputError(f"annotation {key} names {name!r}: choose from {', '.join(known)}")
+    return names
+
+
+def _weights(notes: Mapping[str, str]) -> tuple[int, int, int]:
+    pairs = [part.partition("=") for part in _listed(notes, SCORING_WEIGHTS)]
+    if not pairs:
+        return (1, 1, 1)
+    given = {key.strip(): int(value) for key, _, value in pairs if _is_small_number(value.strip())}
+    if len(pairs) != 3 or given.keys() != {"slot", "core", "memory"} or not any(given.values()):
+        raise InputError(
+            f"annotation {SCORING_WEIGHTS} is {notes[SCORING_WEIGHTS]!r}: "
+            "give three whole numbers, not all 0, as in slot=1,core=1,memory=3"
+        )
+    return given["slot"], given["core"], given["memory"]
+
+
+def _is_small_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 10
+
+
+def _check_mode(notes: Mapping[str, str]) -> None:
+    # HAMi serves `mps` with its preloaded library too, so only a pod that insists on MIG cannot be served.
+    mode = notes.get("nvidia.com/vgpu-mode", "").strip()
+    if mode and "hami-core" not in mode and "mps" not in mode:
+        raise InputError(
+            f"annotation nvidia.com/vgpu-mode is {mode!r}, and shares are held by the limiter: "
+            "write hami-core or remove it. For MIG, ask for a resource such as nvidia.com/mig-1g.10gb"
+        )

@@ -1,0 +1,120 @@
+from fractions import Fraction
+
+import pytest
+
+from aliquot.core.errors import InputError
+from aliquot.core.pods import parse_quantity
+from aliquot.core.requests import ContainerRequest, Defaults, Selector, read_request
+from aliquot.core.shares import Priority
+from tests.pods import container, pod
+
+
+def only(defaults=None, **asked):
+    ((_, request),) = read_request(pod(container(**asked)), defaults or Defaults()).containers
+    return request
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("500m", Fraction(1, 2)),
+        ("3k", 3000),
+        ("1.5Gi", 3 << 29),
+        ("1e3", 1000),
+        ("2E", 2 * 10**18),
+        (7, 7),
+    ],
+)
+def test_quantities(text, value):
+    assert parse_quantity(text) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "mib"),
+    [("3000", 3000), ("3k", 3000), ("2Ki", 2048), ("16Gi", 16384), ("500Mi", 500), ("16G", 15259)],
+)
+def test_memory_is_mib_or_a_size(text, mib):
+    assert only(mem=text) == ContainerRequest(gpus=1, memory_mib=mib)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"gpu": 2}, ContainerRequest(gpus=2, cores=100)),
+        ({"gpu": 1, "percent": 100}, ContainerRequest(cores=100)),
+        ({"gpu": 1, "cores": 0}, ContainerRequest()),
+        ({"gpu": 1, "mem": 0}, ContainerRequest()),
+        ({"cores": 30}, ContainerRequest(cores=30)),
+        ({"cores": 150, "mem": 100}, ContainerRequest(memory_mib=100, cores=100)),
+        ({"percent": 50}, ContainerRequest(memory_percent=50)),
+        ({"percent": 50, "mem": 100}, ContainerRequest(memory_mib=100)),
+        ({"mem": 100, "priority": 0}, ContainerRequest(memory_mib=100, priority=Priority.HIGH)),
+        ({"mem": 100, "priority": 5}, ContainerRequest(memory_mib=100, priority=Priority.LOW)),
+        (
+            {"cores": 25, "env": {"GPU_CORE_UTILIZATION_POLICY": "FORCE"}},
+            ContainerRequest(cores=25, burst=False),
+        ),
+    ],
+)
+def test_hami_defaults(asked, expected):
+    assert only(**asked) == expected
+
+
+def test_an_administrators_defaults_leave_bare_requests_whole():
+    defaults = Defaults(memory_mib=2000, cores=10, force=True)
+    assert only(defaults, cores=30) == ContainerRequest(memory_mib=2000, cores=30, burst=False)
+    assert only(defaults, mem=500).cores == 10
+    assert only(defaults, gpu=1).whole
+
+
+def test_only_a_bare_request_fits_any_node():
+    assert read_request(pod(container(gpu=1))).bare
+    assert not read_request(pod(container(gpu=1, percent=100))).bare
+
+
+@pytest.mark.parametrize("asked", [{}, {"gpu": 0}, {"gpu": 0, "mem": 0}, {"priority": 1}])
+def test_pods_without_gpus(asked):
+    assert read_request(pod(container(**asked))) is None
+
+
+@pytest.mark.parametrize(
+    ("asked", "annotations", "fix"),
+    [
+        ({"gpu": "500m"}, {}, "gpumem-percentage: 50"),
+        ({"percent": 101}, {}, "give 1 to 100"),
+        ({"gpu": 0, "mem": 100}, {}, "set nvidia.com/gpu to 1"),
+        ({"mem": "-1"}, {}, "give MiB"),
+        ({"gpu": 1}, {"nvidia.com/numa-bind": "yes"}, '"true" or "false"'),
+        ({"gpu": 1}, {"hami.io/gpu-scheduler-policy": "binpak"}, "choose from binpack"),
+        ({"gpu": 1}, {"hami.io/device-scoring-weights": "slot=0,core=0,memory=0"}, "not all 0"),
+        ({"gpu": 1}, {"hami.io/device-scoring-weights": "slot=1,core=1"}, "three whole numbers"),
+        ({"gpu": 1}, {"nvidia.com/vgpu-mode": "mig"}, "nvidia.com/mig-"),
+    ],
+)
+def test_bad_requests_name_the_fix(asked, annotations, fix):
+    with pytest.raises(InputError, match=fix):
+        read_request(pod(container(**asked), annotations=annotations))
+
+
+def test_stages_and_host_requests_follow_kubernetes():
+    request = read_request(
+        pod(
+            container("app", mem=1, cpu="1"),
+            container("proxy", cpu="100m"),
+            init=[
+                container("early", mem=1, cpu="2"),
+                container("helper", mem=1, sidecar=True, cpu="500m"),
+                container("late", mem=1, cpu="1800m"),
+            ],
+        )
+    )
+    assert request.stages == (("early",), ("helper", "late"), ("helper", "app"))
+    assert request.cpu_milli == 2300
+
+
+def test_selectors():
+    annotations = {"nvidia.com/use-gputype": " a10, NVIDIA-Tesla T4,", "nvidia.com/nouse-gputype": "A100"}
+    selector = read_request(pod(container(gpu=1), annotations=annotations)).selector
+    models = ["NVIDIA A10", "NVIDIA A100-SXM4-40GB", "Tesla T4", "NVIDIA H100"]
+    assert [model for model in models if selector.accepts_type(model)] == ["NVIDIA A10", "Tesla T4"]
+    assert not Selector(uuids=("GPU-1",)).accepts_uuid("GPU-10")
