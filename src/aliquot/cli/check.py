@@ -1,0 +1,92 @@
+"""`aliquot check`: what a file means, or what is wrong with it and where."""
+
+import pkgutil
+
+import click
+import msgspec
+
+from aliquot.core.documents import Document, Meaning, read_file
+from aliquot.core.documents.spelling import closest
+from aliquot.core.errors import InputError
+
+# By `kind`, the function that explains a document: `(Document) -> Meaning`. It raises `document.error`
+# for a mistake and calls `document.warn` for what is accepted but not acted on.
+KINDS: dict[str, str] = {
+    # Node set-up
+    # Cluster settings
+    # Workloads
+}
+
+
+class Checked(msgspec.Struct):
+    source: str
+    kind: str
+    name: str | None
+    summary: list[str] = []
+    details: object = None
+    warnings: list[str] = []
+    error: str | None = None
+
+
+@click.command("check")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def command(files: tuple[str, ...], as_json: bool) -> None:
+    """Say what a config or manifest means, or what is wrong and where.
+
+    FILE is YAML or JSON, and may hold several documents or a whole ConfigMap. Use - for standard input.
+    """
+    checked: list[Checked] = []
+    errors: list[str] = []
+    for file in files:
+        try:
+            checked += _check_file(file)
+        except InputError as error:
+            errors.append(str(error))
+    errors += [item.error for item in checked if item.error]
+    if as_json:
+        result = {"ok": not errors, "errors": errors, "documents": checked}
+        click.echo(msgspec.json.format(msgspec.json.encode(result)))
+    else:
+        for item in checked:
+            _print(item)
+    for problem in errors:
+        click.echo(f"aliquot: {problem}", err=True)
+    if errors:
+        raise SystemExit(InputError.exit_status)
+
+
+def _check_file(file: str) -> list[Checked]:
+    documents = read_file(file)
+    checked = [_check(document) for document in documents]
+    if not any(item.summary or item.error for item in checked):
+        found = ", ".join(sorted({item.kind for item in checked}))
+        known = ", ".join(KINDS)
+        raise InputError(f"{file} holds only {found}: Aliquot reads device-plugin configs and {known}")
+    return checked
+
+
+def _check(document: Document) -> Checked:
+    kind = document.kind or ""
+    checked = Checked(document.source, kind, document.name)
+    try:
+        if kind in KINDS:
+            meaning: Meaning = pkgutil.resolve_name(KINDS[kind])(document)
+            checked.summary, checked.details = meaning.summary or ["Sound."], meaning.details
+        elif meant := closest(kind, [*KINDS, "ConfigMap"]):
+            raise document.error(("kind",), f"unknown kind {kind!r}: did you mean {meant!r}?")
+        else:
+            document.warn(("kind",), f"Aliquot does not read {kind}, so it was not checked")
+    except InputError as error:
+        checked.error = str(error)
+    checked.warnings = document.warnings
+    return checked
+
+
+def _print(item: Checked) -> None:
+    if item.summary:
+        click.secho(f"{item.kind} {item.name}" if item.name else item.kind, bold=True)
+    for line in item.summary:
+        click.echo(f"  {line}")
+    for warning in item.warnings:
+        click.echo(f"warning: {warning}", err=True)

@@ -1,0 +1,196 @@
+"""YAML and JSON text to plain values, remembering where each one stood and how it was written.
+
+Values are built from the parser's events rather than by PyYAML's loader, which has no limits, takes
+the last of two equal keys, and reads the MIG index `0:1` as a number in base 60.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from aliquot.core.errors import InputError
+
+MAX_DEPTH = 64
+MAX_VALUES = 250_000
+
+Location = tuple[str | int, ...]
+"""The keys and list indexes that lead from a document's top to one value."""
+
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("null", "~", ""), None),
+}
+_INVISIBLE_INDENT = re.compile(r"^[ -]*[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value with its origin. Containers hold further nodes."""
+
+    value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
+    line: int | None = None
+    written: str | None = None
+    """A scalar's own characters, so that version `535.10` need not become `535.1`."""
+    text_line: int | None = None
+    """Where a literal block's first line is, for documents inside documents."""
+    size: int = field(default=1, repr=False)
+    depth: int = field(default=0, repr=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "Node":
+        if isinstance(value, dict):
+            return cls({str(key): cls.of(item) for key, item in value.items()})
+        if isinstance(value, list | tuple):
+            return cls([cls.of(item) for item in value])
+        return cls(value, written=value if isinstance(value, str) else json.dumps(value))
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: item.plain() for key, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
+
+
+def parse(text: str, source: str, first_line: int = 1) -> list[Node]:
+    """Every document in `text`, empty ones included."""
+    try:
+        return _Builder(text, source, first_line).documents()
+    except yaml.YAMLError as error:
+        # A few things are JSON but not YAML: surrogate pairs, and objects that simply follow each other.
+        if (values := _json_values(text)) is not None:
+            return values
+        line, problem = _explain(error, text)
+        raise InputError(f"{source}:{line + first_line}: {problem}") from error
+
+
+class _Builder:
+    def __init__(self, text: str, source: str, first_line: int) -> None:
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        self._events: Iterator[Any] = yaml.parse(text, loader)
+        self._source = source
+        self._first_line = first_line
+        self._anchors: dict[str, Node] = {}
+        self._values = 0
+
+    def documents(self) -> list[Node]:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        return [self._node(next(self._events), 0) for _ in starts]
+
+    def _node(self, event: Any, depth: int) -> Node:
+        line = event.start_mark.line + self._first_line
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(line, f"*{event.anchor} has no anchor before it: if it is text, quote it")
+            node = self._anchors[event.anchor or ""]
+            self._count(node.size, depth + node.depth, line)
+            return node
+        self._count(1, depth, line)
+        if event.tag not in (None, "!") and not re.fullmatch(r"tag:yaml.org,2002:\w+", event.tag):
+            raise self._error(line, f"the tag {event.tag!r} means nothing here: remove it or quote the text")
+        if isinstance(event, yaml.ScalarEvent):
+            node = _scalar(event, line)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = _container([self._node(item, depth + 1) for item in self._children()], line)
+        else:
+            node = _container(self._mapping(depth + 1), line)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for event in self._children():
+            key, item = self._node(event, depth), self._node(next(self._events), depth)
+            if key.written is None:
+                raise self._error(key.line, "a key must be text: is this a template that was not filled in?")
+            if key.written == "<<" and not getattr(event, "style", None):
+                for base in item.value if isinstance(item.value, list) else [item]:
+                    if not isinstance(base.value, dict):
+                        raise self._error(key.line, "<< merges mappings only")
+                    merged = base.value | merged
+            elif key.written in own:
+                first = own[key.written].line
+                raise self._error(
+                    key.line,
+                    f"{key.written!r} is already set on line {first}: "
+                    "remove one, or put a line of --- between two documents",
+                )
+            else:
+                # People look for a value on the line of its key.
+                own[key.written] = Node(
+                    item.value, key.line, item.written, item.text_line, item.size, item.depth
+                )
+        return merged | own
+
+    def _count(self, values: int, depth: int, line: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise self._error(line, f"more than {MAX_VALUES} values, counting what aliases repeat")
+        if depth > MAX_DEPTH:
+            raise self._error(line, f"nested more than {MAX_DEPTH} levels deep")
+
+    def _error(self, line: int | None, problem: str) -> InputError:
+        return InputError(f"{self._source}:{line}: {problem}")
+
+
+def _scalar(event: Any, line: int) -> Node:
+    text: str = event.value
+    value: str | int | float | bool | None = text
+    if not event.style and event.tag != "tag:yaml.org,2002:str":
+        if _INTEGER.fullmatch(text):
+            value = int(text)
+        elif _FLOAT.fullmatch(text):
+            value = float(text)
+        else:
+            value = _WORDS.get(text.lower(), text)
+    # Long text weighs more, or aliases could repeat it without limit.
+    return Node(value, line, text, line + 1 if event.style == "|" else None, size=1 + len(text) // 64)
+
+
+def _container(value: dict[str, Node] | list[Node], line: int) -> Node:
+    items = list(value.values()) if isinstance(value, dict) else value
+    depth = 1 + max((item.depth for item in items), default=0)
+    return Node(value, line, size=1 + sum(item.size for item in items), depth=depth)
+
+
+def _json_values(text: str) -> list[Node] | None:
+    values, rest = [], text.strip()
+    try:
+        while rest.startswith(("{", "[")):
+            value, end = json.JSONDecoder().raw_decode(rest)
+            values.append(Node.of(value))
+            rest = rest[end:].lstrip()
+    except (ValueError, RecursionError):
+        return None
+    return None if rest else values
+
+
+def _explain(error: yaml.YAMLError, text: str) -> tuple[int, str]:
+    """The line of a syntax error, counted from 0, and what to do about it."""
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        before = text.encode()[: getattr(error, "position", 0)]
+        return before.count(b"\n"), "a control character: remove it, or save the file as plain text"
+    lines = text.split("\n")
+    line = min(error.problem_mark.line, len(lines) - 1)
+    if odd := _INVISIBLE_INDENT.search(text):
+        return text.count("\n", 0, odd.end()), "indented with a special space: retype it with plain ones"
+    if re.match(r" *\t", lines[line]):
+        return line, "indented with a tab: use spaces"
+    if "{{" in lines[line]:
+        return line, "this looks like a template: fill it in first, or quote the text"
+    if error.context_mark is not None and "quoted scalar" in (error.context or ""):
+        return error.context_mark.line, f"{error.problem} in the quoted text that starts here"
+    return line, f"{error.problem}: check the indentation, colons, commas and quotes here and just above"
