@@ -16,6 +16,7 @@ COMMANDS: tuple[str, ...] = (
     "check",
     # Clusters
     # Services
+    "controller",
 )
 
 

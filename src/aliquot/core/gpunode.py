@@ -1,0 +1,95 @@
+"""The GPUNode kind: what a node's agent reports. It has the node's name, and its CRD comes from here."""
+
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """Later releases may add fields, each with a default, and readers skip those that they do not know."""
+
+
+class Offer(StrEnum):
+    """How a GPU is offered to pods."""
+
+    WHOLE = "whole"
+    TIME_SLICING = "timeSlicing"
+    FRACTIONAL = "fractional"
+    MPS = "mps"
+    NONE = "none"
+
+
+class OfferedGPU(Model, frozen=True, kw_only=True):
+    """One GPU, and how it is offered."""
+
+    uuid: str
+    index: int
+    model: str
+    healthy: bool
+    offer: Offer
+    resource: str
+    """The name under which pods ask for it, such as `nvidia.com/gpu`."""
+    replicas: int
+    """The most containers that can hold it at once."""
+    memory_mib: int | None = msgspec.field(default=None, name="memoryMiB")
+    """None where the driver gives no figure."""
+    ungranted_mib: int = msgspec.field(default=0, name="ungrantedMiB")
+    """Memory held by processes outside any grant, which is not offered."""
+    numa_node: int | None = None
+    pci_address: str = ""
+    problem: str = ""
+    """Why it is not healthy."""
+    links: dict[str, int] = {}
+    """How well it is connected to each other GPU, by UUID. Higher is better."""
+
+
+class StageState(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    WAITING = "waiting"
+
+
+class Stage(Model, frozen=True, kw_only=True):
+    """One step on the way to ready. Stages after a failed one are waiting."""
+
+    name: str
+    """`driver`, `runtime`, `cuda` or `plugin`; `fabric` too on a node with an NVSwitch."""
+    state: StageState
+    message: str = ""
+    remedy: str = ""
+
+
+class ConfigInUse(Model, frozen=True, kw_only=True):
+    """The device-plugin config that the node follows. Without one, GPUs are offered whole."""
+
+    config_map: str = ""
+    key: str = ""
+    error: str = ""
+    """What is wrong with the config that was chosen. The last good one stays in use."""
+    warnings: tuple[str, ...] = ()
+    """Such as fields that are accepted and not acted on."""
+
+
+class GPUNodeStatus(Model, frozen=True, kw_only=True):
+    """A node's GPUs, their health, and whether the node is ready for GPU pods."""
+
+    ready: bool
+    summary: str = ""
+    """One line for `kubectl get gpunodes`."""
+    driver_version: str = ""
+    cuda_version: str = ""
+    gpus: tuple[OfferedGPU, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    config: ConfigInUse = ConfigInUse()
+    notes: tuple[str, ...] = ()
+    """What an admin should know and that does not stop the node, such as a part that is switched off."""
+
+    @property
+    def failed_stage(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.state is StageState.FAILED), None)
+
+
+def read_status(gpu_node: dict[str, Any]) -> GPUNodeStatus:
+    """The status of a GPUNode object. One whose agent has not reported yet is not ready."""
+    return msgspec.convert({"ready": False, **(gpu_node.get("status") or {})}, GPUNodeStatus)

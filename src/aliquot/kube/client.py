@@ -1,0 +1,241 @@
+"""Calls to the API server. lightkube finds the credentials; objects travel as plain JSON."""
+
+import os
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import httpx2
+import msgspec
+import yaml
+from lightkube import ConfigError, KubeConfig
+from lightkube.config import client_adapter
+
+from aliquot.core.errors import InputError
+from aliquot.kube.errors import KubeError, NotFound, Unreachable, refusal
+from aliquot.kube.kinds import PODS, Kind, Object
+
+Objects = list[Object]
+PatchStyle = Literal["merge", "strategic-merge", "json"]
+
+CALL_SECONDS = 30
+PAGE_SIZE = 500
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+
+
+class Selection(msgspec.Struct, frozen=True):
+    """Which objects a list or a watch covers. The default is all of them, in every namespace."""
+
+    namespace: str = ""
+    labels: str = ""
+    fields: str = ""
+    metadata_only: bool = False
+
+    def query(self) -> dict[str, str]:
+        selectors = {"labelSelector": self.labels, "fieldSelector": self.fields}
+        return {name: value for name, value in selectors.items() if value}
+
+
+EVERYTHING = Selection()
+
+
+def _load_config(path: str | None) -> KubeConfig:
+    if path:
+        return KubeConfig.from_file(path)
+    # kubectl takes a list here. The first file that exists is the one that names the current context.
+    listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
+    for candidate in listed:
+        if Path(candidate).is_file():
+            return KubeConfig.from_file(candidate)
+    return KubeConfig.from_env()
+
+
+class Client:
+    """Use as `async with Client() as client`. Every failure is a `KubeError`."""
+
+    def __init__(
+        self, manager: str = "aliquot", kubeconfig: str | None = None, context: str | None = None
+    ) -> None:
+        """`manager` is the name under which the server records the fields that we set."""
+        try:
+            config = _load_config(kubeconfig).get(context)
+            assert config is not None
+            connection = client_adapter.ConnectionParams(timeout=httpx2.Timeout(CALL_SECONDS))
+            self._http = client_adapter.AsyncClient(config, connection)
+        except (ConfigError, OSError, KeyError, TypeError, yaml.YAMLError, msgspec.ValidationError) as error:
+            raise InputError(
+                f"no cluster to talk to ({error}): set KUBECONFIG to the file that kubectl uses"
+            ) from error
+        self._http.headers["User-Agent"] = manager
+        self._manager = manager
+        self.server = config.cluster.server
+        self.namespace = config.namespace
+        """A pod's own namespace, or that of the kubeconfig's context."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.aclose()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.HTTPError, ssl.SSLError, ConfigError, msgspec.DecodeError) as error:
+            cause = str(error) or type(error).__name__
+            raise Unreachable(f"no answer from the API server at {self.server}: {cause}") from error
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Object:
+        """Any call at all. The other methods cover the usual ones."""
+        content = None if body is None else msgspec.json.encode(body)
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        with self._reaching():
+            response = await self._http.request(method, path, content=content, params=query, headers=headers)
+            if response.is_error:
+                raise _refusal_in(response)
+            answer: Object = msgspec.json.decode(response.content)
+        return answer
+
+    async def get(self, kind: Kind, name: str, namespace: str = "") -> Object:
+        return await self.call("GET", kind.path(name, namespace))
+
+    async def find(self, kind: Kind, name: str, namespace: str = "") -> Object | None:
+        try:
+            return await self.get(kind, name, namespace)
+        except NotFound:
+            return None
+
+    async def pages(self, kind: Kind, selection: Selection = EVERYTHING) -> AsyncIterator[Object]:
+        """One consistent list, a page at a time, so that a large one is never in memory whole."""
+        query = {**selection.query(), "limit": str(PAGE_SIZE)}
+        headers = {"Accept": _METADATA_ONLY.format("List")} if selection.metadata_only else None
+        while True:
+            page = await self.call("GET", kind.path(namespace=selection.namespace), None, query, headers)
+            page["items"] = page["items"] or []
+            yield page
+            if not (position := page["metadata"].get("continue")):
+                return
+            query["continue"] = position
+
+    async def list(self, kind: Kind, selection: Selection = EVERYTHING) -> Objects:
+        return [item async for page in self.pages(kind, selection) for item in page["items"]]
+
+    async def watch(
+        self, kind: Kind, selection: Selection, version: str, seconds: int
+    ) -> AsyncIterator[tuple[str, Object]]:
+        """Changes after `version`, bookmarks included, until the server ends the watch after `seconds`."""
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        query |= {"timeoutSeconds": str(seconds), **selection.query()}
+        headers = {"Accept": _METADATA_ONLY.format("")} if selection.metadata_only else None
+        # A connection that died without a word would otherwise leave the watch silent for ever.
+        timeout = httpx2.Timeout(CALL_SECONDS, read=seconds + CALL_SECONDS)
+        path = kind.path(namespace=selection.namespace)
+        with self._reaching():
+            async with self._http.stream(
+                "GET", path, params=query, headers=headers, timeout=timeout
+            ) as reply:
+                if reply.is_error:
+                    await reply.aread()
+                    raise _refusal_in(reply)
+                unfinished = b""
+                async for chunk in reply.aiter_bytes():
+                    *lines, unfinished = (unfinished + chunk).split(b"\n")
+                    for line in lines:
+                        event = msgspec.json.decode(line)
+                        if event["type"] == "ERROR":
+                            raise refusal(
+                                event["object"].get("code", 500), event["object"].get("message", "")
+                            )
+                        yield event["type"], event["object"]
+
+    async def create(self, kind: Kind, obj: Object) -> Object:
+        path = kind.path(namespace=obj["metadata"].get("namespace", ""))
+        return await self.call("POST", path, _typed(kind, obj), {"fieldManager": self._manager})
+
+    async def replace(self, kind: Kind, obj: Object, subresource: str = "") -> Object:
+        """Raises `Conflict` if the object has changed since its `resourceVersion`."""
+        path = _path_of(kind, obj, subresource)
+        return await self.call("PUT", path, _typed(kind, obj), {"fieldManager": self._manager})
+
+    async def apply(self, kind: Kind, obj: Object, subresource: str = "", manager: str = "") -> Object:
+        """Server-side apply: afterwards `manager` has set exactly these fields, and others' are untouched."""
+        query = {"fieldManager": manager or self._manager, "force": "true"}
+        headers = {"Content-Type": "application/apply-patch+yaml"}
+        return await self.call("PATCH", _path_of(kind, obj, subresource), _typed(kind, obj), query, headers)
+
+    async def patch(
+        self,
+        kind: Kind,
+        name: str,
+        patch: object,
+        namespace: str = "",
+        subresource: str = "",
+        style: PatchStyle = "merge",
+    ) -> Object:
+        """In a merge patch `None` removes a field, and `metadata.resourceVersion` makes it conditional."""
+        headers = {"Content-Type": f"application/{style}-patch+json"}
+        path = kind.path(name, namespace, subresource)
+        return await self.call("PATCH", path, patch, {"fieldManager": self._manager}, headers)
+
+    async def delete(self, kind: Kind, name: str, namespace: str = "", uid: str = "") -> None:
+        """Succeeds if the object is gone already. With `uid`, a namesake is spared and `Conflict` raised."""
+        options: Object = {"propagationPolicy": "Background", **_only(uid)}
+        try:
+            await self.call("DELETE", kind.path(name, namespace), options)
+        except NotFound:
+            return
+
+    async def bind(self, namespace: str, name: str, uid: str, node: str, annotations: dict[str, str]) -> None:
+        """Assigns a pod to a node. The annotations land on the pod in the same write."""
+        metadata = {"name": name, "namespace": namespace, "uid": uid, "annotations": annotations}
+        target = {"apiVersion": "v1", "kind": "Node", "name": node}
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
+        await self.call("POST", PODS.path(name, namespace, "binding"), binding)
+
+    async def evict(self, namespace: str, name: str, uid: str = "") -> None:
+        """Raises `TooManyRequests` while a disruption budget forbids it. Succeeds if the pod is gone."""
+        metadata = {"name": name, "namespace": namespace}
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": metadata,
+            "deleteOptions": _only(uid),
+        }
+        try:
+            await self.call("POST", PODS.path(name, namespace, "eviction"), body)
+        except NotFound:
+            return
+
+
+def _only(uid: str) -> Object:
+    return {"preconditions": {"uid": uid}} if uid else {}
+
+
+def _typed(kind: Kind, obj: Object) -> Object:
+    return {"apiVersion": kind.api_version, "kind": kind.name, **obj}
+
+
+def _path_of(kind: Kind, obj: Object, subresource: str) -> str:
+    return kind.path(obj["metadata"]["name"], obj["metadata"].get("namespace", ""), subresource)
+
+
+def _refusal_in(response: httpx2.Response) -> KubeError:
+    try:
+        status: Any = msgspec.json.decode(response.content)
+        message = status["message"]
+        # An eviction's refusal names the disruption budget only here.
+        if response.status_code == 429 and (causes := status.get("details", {}).get("causes")):
+            message = " ".join([message, *(cause.get("message", "") for cause in causes)])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        message = f"{response.request.url.path}: {response.text.strip()[:200] or response.reason_phrase}"
+    return refusal(response.status_code, message)

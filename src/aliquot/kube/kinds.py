@@ -1,0 +1,61 @@
+"""The kinds of object that we use. Objects are plain JSON, so nobody's unknown fields get lost."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+Object = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+    plural: str
+    namespaced: bool = False
+
+    @property
+    def crd_name(self) -> str:
+        return f"{self.plural}.{self.api_version.partition('/')[0]}"
+
+    def path(self, name: str = "", namespace: str = "", subresource: str = "") -> str:
+        root = "/apis/" if "/" in self.api_version else "/api/"
+        scope = ["namespaces", namespace] if self.namespaced and namespace else []
+        parts = [quote(part, safe="") for part in (*scope, self.plural, name, subresource) if part]
+        return "/".join([root + self.api_version, *parts])
+
+    def reference(self, name: str, namespace: str = "", uid: str = "") -> Object:
+        """Names an object, for an event or as an owner."""
+        optional = {field: value for field, value in (("namespace", namespace), ("uid", uid)) if value}
+        return {"apiVersion": self.api_version, "kind": self.name, "name": name, **optional}
+
+
+def key_of(obj: Object) -> str:
+    """`namespace/name`, or the name alone for a kind without namespaces."""
+    metadata = obj["metadata"]
+    name: str = metadata["name"]
+    return f"{namespace}/{name}" if (namespace := metadata.get("namespace")) else name
+
+
+CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", namespaced=True)
+EVENTS = Kind("v1", "Event", "events", namespaced=True)
+NAMESPACES = Kind("v1", "Namespace", "namespaces")
+NODES = Kind("v1", "Node", "nodes")
+PODS = Kind("v1", "Pod", "pods", namespaced=True)
+RESOURCE_QUOTAS = Kind("v1", "ResourceQuota", "resourcequotas", namespaced=True)
+SECRETS = Kind("v1", "Secret", "secrets", namespaced=True)
+
+CRDS = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", namespaced=True)
+DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", namespaced=True)
+DISRUPTION_BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", namespaced=True)
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases", namespaced=True)
+MUTATING_WEBHOOKS = Kind(
+    "admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"
+)
+RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
+
+CLUSTER_POLICIES = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
+GPU_NODES = Kind("aliquot.dev/v1alpha1", "GPUNode", "gpunodes")
+NODE_CONFIG_ITEMS = Kind("node.shturval.tech/v1beta2", "NodeConfigItem", "nodeconfigitems")
+NODE_FEATURE_RULES = Kind("nfd.k8s-sigs.io/v1alpha1", "NodeFeatureRule", "nodefeaturerules")

@@ -1,0 +1,51 @@
+"""Following the ClusterPolicy that counts."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from aliquot.core.errors import InputError
+from aliquot.core.policy import Policy, oldest, read_policy
+from aliquot.kube.client import Client
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import CLUSTER_POLICIES, Object
+from aliquot.kube.ownership import Ownership
+
+FALLBACK_VARIABLE = "ALIQUOT_DEFAULT_POLICY"
+
+
+def _fallback() -> Policy:
+    try:
+        return Policy(spec=msgspec.json.decode(os.environ.get(FALLBACK_VARIABLE) or "{}", type=Object))
+    except msgspec.DecodeError as error:
+        raise InputError(f"{FALLBACK_VARIABLE} must be a ClusterPolicy's spec in JSON: {error}") from error
+
+
+class Policies:
+    """The oldest ClusterPolicy, or the chart's settings if there is none or the kind is foreign."""
+
+    def __init__(self, client: Client) -> None:
+        self._fallback = _fallback()
+        self._ownership = Ownership(client, CLUSTER_POLICIES)
+        self._informer = Informer(client, CLUSTER_POLICIES, read_policy)
+
+    @property
+    def is_foreign(self) -> bool:
+        return self._ownership.is_foreign(CLUSTER_POLICIES)
+
+    @property
+    def active(self) -> Policy:
+        return (None if self.is_foreign else oldest(self._informer.items.values())) or self._fallback
+
+    def on_change(self, listener: Callable[[], object]) -> None:
+        self._ownership.on_change(listener)
+        self._informer.on_change(lambda *_: listener())
+
+    async def wait_synced(self) -> None:
+        await self._ownership.wait_synced()
+        await self._informer.synced.wait()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._ownership.run(), self._informer.run())
