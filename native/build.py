@@ -23,9 +23,12 @@ class Library:
     sources: tuple[str, ...]
     """Glob patterns below `native/`."""
     flags: tuple[str, ...] = ()
+    program: bool = False
 
 
 LIBRARIES: tuple[Library, ...] = (
+    # The hook that tells a container's loader of the driver
+    Library("aliquot-ldcache", ("ldcache/*.c",), program=True),
     # The limiter
     # The simulated driver
 )
@@ -62,7 +65,8 @@ def build_library(library: Library, folder: Path, command: list[str]) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     # A running process may have the old file mapped, so it is replaced and never rewritten.
     scratch = output.with_name(f".{os.getpid()}.{output.name}")
-    shared = ["-shared", "-fPIC", f"-Wl,-soname,{output.name}", f"-I{component}", *library.flags]
+    shared = [] if library.program else ["-shared", "-fPIC", f"-Wl,-soname,{output.name}"]
+    shared += [f"-I{component}", *library.flags]
     subprocess.run([*command, *shared, *sources, "-o", scratch, "-ldl", "-lpthread"], check=True)
     scratch.replace(output)
 

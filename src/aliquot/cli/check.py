@@ -9,9 +9,13 @@ from aliquot.core.documents import Document, Meaning, read_file
 from aliquot.core.documents.spelling import closest
 from aliquot.core.errors import InputError
 
+CONFIG = "device-plugin config"
+"""What a document without a `kind` is taken for."""
+
 # By `kind`, the function that explains a document: `(Document) -> Meaning`. It raises `document.error`
 # for a mistake and calls `document.warn` for what is accepted but not acted on.
 KINDS: dict[str, str] = {
+    CONFIG: "aliquot.core.config:explain",
     # Node set-up
     # Cluster settings
     # Workloads
@@ -61,13 +65,12 @@ def _check_file(file: str) -> list[Checked]:
     checked = [_check(document) for document in documents]
     if not any(item.summary or item.error for item in checked):
         found = ", ".join(sorted({item.kind for item in checked}))
-        known = ", ".join(KINDS)
-        raise InputError(f"{file} holds only {found}: Aliquot reads device-plugin configs and {known}")
+        raise InputError(f"{file} holds only {found}, and Aliquot reads: {', '.join(KINDS)}")
     return checked
 
 
 def _check(document: Document) -> Checked:
-    kind = document.kind or ""
+    kind = document.kind or CONFIG
     checked = Checked(document.source, kind, document.name)
     try:
         if kind in KINDS:

@@ -1,0 +1,89 @@
+"""CDI specs: how the container runtime learns what to put into a container that was given a GPU."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from aliquot.gpu.driver_files import CUDA_LIBRARY, MULTIARCH_FOLDER, DriverFiles
+from aliquot.host.root import Root, replace_file
+
+FOLDER = "/run/cdi"
+VERSION = "0.6.0"
+GPU_KIND = "aliquot.dev/gpu"
+TICKET_KIND = "aliquot.dev/ticket"
+DRIVER_ONLY = f"{GPU_KIND}=driver"
+"""Everything but the GPUs themselves, for a container whose ticket brings those."""
+
+# Where the loaders of Debian's and of Red Hat's family look without being told.
+_LIBRARY_FOLDERS = (MULTIARCH_FOLDER, "/usr/lib64")
+_TICKET_PREFIX = "aliquot-ticket-"
+
+Spec = dict[str, Any]
+
+
+def mount(source: PurePosixPath | str, target: str, *, writable: bool = False) -> Spec:
+    options = ["rw", "noexec"] if writable else ["ro"]
+    options += ["nosuid", "nodev", "bind", "rprivate"]
+    return {"hostPath": str(source), "containerPath": target, "options": options}
+
+
+def gpu_spec(
+    driver: DriverFiles, shared: Iterable[str], gpus: Mapping[str, list[str]], cache_hook: str | None
+) -> Spec:
+    """`shared` and the values of `gpus` are device files. `cache_hook` is a program on the host."""
+    libraries = dict(driver.libraries)
+    if CUDA_LIBRARY in libraries:
+        # Compilers that run at run time link with -lcuda.
+        libraries["libcuda.so"] = libraries[CUDA_LIBRARY]
+    mounts = [
+        mount(path, f"{folder}/{name}") for folder in _LIBRARY_FOLDERS for name, path in libraries.items()
+    ]
+    mounts += [mount(path, target) for target, path in driver.files.items()]
+    mounts += [mount(path, target, writable=True) for target, path in driver.sockets.items()]
+    edits: Spec = {"deviceNodes": _nodes(shared), "mounts": mounts}
+    if cache_hook:
+        listed = [f"{MULTIARCH_FOLDER}/{name}" for name in libraries if "/" not in name]
+        edits["hooks"] = [{"hookName": "createContainer", "path": cache_hook, "args": [cache_hook, *listed]}]
+    # This keeps NVIDIA's runtime, where it is installed, from adding the GPUs that an image names.
+    void: Spec = {"env": ["NVIDIA_VISIBLE_DEVICES=void"]}
+    devices = {"driver": void, **{uuid: {"deviceNodes": _nodes(files)} for uuid, files in gpus.items()}}
+    return _spec(GPU_KIND, devices) | {"containerEdits": edits | void}
+
+
+def ticket_spec(ticket: str, device_files: Iterable[str], mounts: list[Spec]) -> Spec:
+    return _spec(TICKET_KIND, {ticket: {"deviceNodes": _nodes(device_files), "mounts": mounts}})
+
+
+def _spec(kind: str, devices: Mapping[str, Spec]) -> Spec:
+    listed = [{"name": name, "containerEdits": edits} for name, edits in devices.items()]
+    return {"cdiVersion": VERSION, "kind": kind, "devices": listed}
+
+
+def _nodes(files: Iterable[str]) -> list[Spec]:
+    """By path alone, so that the runtime reads the numbers when it creates the container."""
+    return [{"path": file} for file in files]
+
+
+class SpecFolder:
+    """Our files in the folder that runtimes watch."""
+
+    def __init__(self, host: Root) -> None:
+        self._folder = host / FOLDER
+
+    def write_gpus(self, spec: Spec) -> None:
+        self._write("aliquot", spec)
+
+    def write_ticket(self, ticket: str, spec: Spec) -> None:
+        self._write(_TICKET_PREFIX + ticket, spec)
+
+    def tickets(self) -> set[str]:
+        return {
+            file.stem.removeprefix(_TICKET_PREFIX) for file in self._folder.glob(f"{_TICKET_PREFIX}*.json")
+        }
+
+    def remove_ticket(self, ticket: str) -> None:
+        (self._folder / f"{_TICKET_PREFIX}{ticket}.json").unlink(missing_ok=True)
+
+    def _write(self, name: str, spec: Spec) -> None:
+        replace_file(self._folder / f"{name}.json", json.dumps(spec, indent=1).encode())

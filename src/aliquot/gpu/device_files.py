@@ -1,0 +1,77 @@
+"""The driver's files in /dev. The kernel does not create them, and after a boot nobody may have."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from aliquot.core.gpus import GPU
+from aliquot.host.root import Root
+
+CONTROL = "/dev/nvidiactl"
+UNIFIED_MEMORY = "/dev/nvidia-uvm"
+_SHARED = (CONTROL, UNIFIED_MEMORY, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_CONTROL_MINOR = 255
+
+
+def loaded_majors(host: Root) -> dict[str, int]:
+    """The major device number of each loaded NVIDIA module."""
+    listed = re.findall(r"(?m)^\s*([0-9]+) (nvidia\S*)$", host.text("/proc/devices"))
+    return {name.removesuffix("-frontend"): int(major) for major, name in listed}
+
+
+def create_device_files(host: Root, gpus: Iterable[GPU] = ()) -> None:
+    """Make those that are missing, or wrong because a reloaded module got another number."""
+    majors = loaded_majors(host)
+    minors = [gpu.minor for gpu in gpus]
+    # Where some GPUs have files and others none, the machine's owner has chosen so.
+    if not minors and not any((host / "/dev").glob("nvidia[0-9]*")):
+        for information in (host / "/proc/driver/nvidia/gpus").glob("*/information"):
+            with suppress(OSError):
+                minors += map(int, re.findall(r"Device Minor:\s*([0-9]+)", information.read_text()))
+    wanted = {
+        **{f"/dev/nvidia{minor}": ("nvidia", minor) for minor in minors},
+        CONTROL: ("nvidia", _CONTROL_MINOR),
+        UNIFIED_MEMORY: ("nvidia-uvm", 0),
+        "/dev/nvidia-uvm-tools": ("nvidia-uvm", 1),
+    }
+    for path, (module, minor) in wanted.items():
+        if module in majors:
+            _make(host / path, os.makedev(majors[module], minor))
+    # systemd rebuilds a container's device rules from these links, and drops a device that has none.
+    for file, number in _character_devices(host / "/dev"):
+        link = host / "/dev/char" / f"{os.major(number)}:{os.minor(number)}"
+        with suppress(OSError):
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(f"../{file.name}")
+
+
+def copy_device_files(host: Root, folder: Path = Path("/dev")) -> None:
+    """A container's /dev is a copy from when it started, and the driver's libraries look nowhere else."""
+    for file, number in _character_devices(host / "/dev"):
+        _make(folder / file.name, number)
+
+
+def shared_device_files(host: Root) -> list[str]:
+    return [path for path in _SHARED if (host / path).exists()]
+
+
+def device_files_of(gpu: GPU, host: Root, sysfs: str) -> list[str]:
+    drm = host / f"{sysfs}/bus/pci/devices/{gpu.pci_address}/drm"
+    graphics = [f"/dev/dri/{entry.name}" for entry in sorted(drm.glob("*"))]
+    return [f"/dev/nvidia{gpu.minor}", *(path for path in graphics if (host / path).exists())]
+
+
+def _character_devices(folder: Path) -> list[tuple[Path, int]]:
+    return [(file, file.stat().st_rdev) for file in sorted(folder.glob("nvidia*")) if file.is_char_device()]
+
+
+def _make(path: Path, number: int) -> None:
+    # A file that cannot be made shows when NVML or the CUDA probe misses it.
+    with suppress(OSError):
+        if path.is_char_device() and path.stat().st_rdev != number:
+            path.unlink()
+        os.mknod(path, stat.S_IFCHR, number)
+        path.chmod(0o666)

@@ -1,0 +1,67 @@
+"""What the agent asks of NVML, each in one trip to the child."""
+
+from dataclasses import dataclass, field
+
+from aliquot.core.gpus import GPU, GPUProcess, Link
+from aliquot.gpu.nvml import NVML, GPULostError, NVMLError, XIDEvent
+
+_MOST_XIDS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What does not change while the driver stays loaded."""
+
+    driver_version: str
+    cuda_version: tuple[int, int]
+    gpus: tuple[GPU, ...]
+    lost: dict[int, str]
+    """By index, why the driver cannot describe a GPU that it counts."""
+    links: dict[frozenset[str], Link]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The GPUs at one moment, by UUID."""
+
+    processes: dict[str, list[GPUProcess]] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    xids: list[XIDEvent] = field(default_factory=list)
+    """Since the last reading."""
+
+
+def take_inventory(nvml: NVML) -> Inventory:
+    found = nvml.survey()
+    gpus = tuple(gpu for gpu in found if isinstance(gpu, GPU))
+    lost = {gpu.index: gpu.reason for gpu in found if not isinstance(gpu, GPU)}
+    return Inventory(nvml.driver_version(), nvml.cuda_version(), gpus, lost, nvml.links(gpus))
+
+
+def watch_xids(nvml: NVML, uuids: list[str]) -> list[str]:
+    """Returns the GPUs that cannot be watched."""
+
+    def watched(uuid: str) -> bool:
+        try:
+            return nvml.watch_xids(uuid)
+        except NVMLError:
+            return False
+
+    return [uuid for uuid in uuids if not watched(uuid)]
+
+
+def take_reading(nvml: NVML, uuids: list[str], with_xids: bool) -> Reading:
+    reading = Reading()
+    for uuid in uuids:
+        try:
+            reading.processes[uuid] = nvml.processes(uuid)
+        except GPULostError:
+            reading.problems[uuid] = "it is lost: the driver can no longer reach it"
+        except NVMLError as error:
+            reading.problems[uuid] = str(error)
+    try:
+        while with_xids and len(reading.xids) < _MOST_XIDS_AT_ONCE and (event := nvml.next_xid(0)):
+            reading.xids.append(event)
+    except NVMLError:
+        # A lost GPU can break the wait for all. That says nothing of the others, which have just answered.
+        pass
+    return reading

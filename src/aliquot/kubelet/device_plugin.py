@@ -1,0 +1,184 @@
+"""Serving one resource to the kubelet, and staying registered with it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import grpc
+
+from aliquot.core.errors import AliquotError
+from aliquot.kubelet.protos import deviceplugin_pb2 as api
+from aliquot.kubelet.protos import deviceplugin_pb2_grpc as services
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.2
+_REGISTER_SECONDS = 10
+_OPTIONS = api.Options(pre_start_required=True, get_preferred_allocation_available=True)
+# grpcio would send the socket's path as the authority, which Go's server may refuse.
+_CHANNEL_OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Device(NamedTuple):
+    id: str
+    healthy: bool
+    numa_node: int | None = None
+
+
+class Allocator(Protocol):
+    """The decisions behind a resource. An `AliquotError` goes to the kubelet, which shows it on the pod."""
+
+    async def prefer(self, resource: str, available: list[str], required: list[str], count: int) -> list[str]:
+        """Which devices the next container should get."""
+
+    async def allocate(self, resource: str, ids: list[str]) -> list[str]:
+        """The CDI names for these devices. An error ends the pod for good."""
+
+    async def prepare(self, resource: str, ids: list[str]) -> None:
+        """Called before every start of a container. After an error the kubelet tries again."""
+
+
+class DevicePlugin:
+    def __init__(self, folder: Path, resource: str, allocator: Allocator) -> None:
+        name = resource.partition("/")[2]
+        self.resource = resource
+        self.problem: str | None = "not registered yet"
+        """Why the kubelet is not using us, if it is not."""
+        self._folder = folder
+        self._socket = folder / f"aliquot-{name}.sock"
+        self._rival_socket = folder / f"nvidia-{name}.sock"
+        self._allocator = allocator
+        self._devices: Sequence[Device] = ()
+        self._changed = asyncio.Event()
+        self._streams = 0
+
+    def offer(self, devices: Sequence[Device]) -> None:
+        if devices != self._devices:
+            self._devices = devices
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Pods that arrive while no plugin is registered fail for good, so no time is lost in backoff."""
+        while True:
+            if _answers(self._rival_socket):
+                self.problem = f"another device plugin serves {self.resource} at {self._rival_socket.name}"
+            elif (kubelet := _identity(self._folder / "kubelet.sock")) is None:
+                self.problem = f"there is no kubelet.sock in {self._folder}"
+            else:
+                await self._serve(kubelet)
+            await asyncio.sleep(LOOK_SECONDS)
+
+    async def _serve(self, kubelet: object) -> None:
+        server = grpc.aio.server()
+        services.add_DevicePluginServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        try:
+            self._socket.unlink(missing_ok=True)
+            server.add_insecure_port(f"unix:{self._socket}")
+            await server.start()
+            await self._register()
+            log.info("registered %s with the kubelet", self.resource)
+            await self._while_registered(kubelet)
+            self.problem = "the kubelet has gone away"
+        except (grpc.aio.AioRpcError, OSError, RuntimeError) as error:
+            cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+            self.problem = f"cannot register {self.resource} with the kubelet: {cause}"
+        finally:
+            await server.stop(None)
+
+    async def _register(self) -> None:
+        request = api.RegisterRequest(
+            version="v1beta1", endpoint=self._socket.name, resource_name=self.resource, options=_OPTIONS
+        )
+        async with grpc.aio.insecure_channel(
+            f"unix:{self._folder}/kubelet.sock", _CHANNEL_OPTIONS
+        ) as channel:
+            stub = services.RegistrationStub(channel)  # type: ignore[no-untyped-call]
+            await stub.Register(request, timeout=_REGISTER_SECONDS)
+
+    async def _while_registered(self, kubelet: object) -> None:
+        """A kubelet that starts deletes every plugin's socket and makes a new one of its own."""
+        clock = asyncio.get_running_loop().time
+        patient_until = clock() + _REGISTER_SECONDS
+        displaced = False
+        while _identity(self._folder / "kubelet.sock") == kubelet and self._socket.exists():
+            if _answers(self._rival_socket):
+                # The kubelet listens to whoever registered last. Closing our socket would drop them too.
+                displaced = True
+                self.problem = f"another device plugin serves {self.resource} at {self._rival_socket.name}"
+            elif displaced or (not self._streams and clock() > patient_until):
+                return
+            elif self._streams:
+                self.problem, patient_until = None, 0
+            await asyncio.sleep(LOOK_SECONDS)
+
+    async def GetDevicePluginOptions(self, request: api.Empty, context: _Context) -> api.Options:
+        return _OPTIONS
+
+    async def ListAndWatch(self, request: api.Empty, context: _Context) -> AsyncIterator[api.DeviceList]:
+        self._streams += 1
+        try:
+            while True:
+                changed = self._changed
+                yield api.DeviceList(devices=map(_encode, self._devices))
+                await changed.wait()
+        finally:
+            self._streams -= 1
+
+    async def GetPreferredAllocation(
+        self, request: api.PreferenceRequest, context: _Context
+    ) -> api.PreferenceResponse:
+        response = api.PreferenceResponse()
+        for choice in request.containers:
+            asked = self._allocator.prefer(
+                self.resource, [*choice.available], [*choice.required], choice.count
+            )
+            response.containers.add(ids=await _or_refuse(asked, context))
+        return response
+
+    async def Allocate(self, request: api.AllocateRequest, context: _Context) -> api.AllocateResponse:
+        response = api.AllocateResponse()
+        for devices in request.containers:
+            names = await _or_refuse(self._allocator.allocate(self.resource, [*devices.ids]), context)
+            response.containers.add(cdi_devices=[api.CDIDevice(name=name) for name in names])
+        return response
+
+    async def PreStartContainer(self, request: api.DeviceIDs, context: _Context) -> api.Empty:
+        await _or_refuse(self._allocator.prepare(self.resource, [*request.ids]), context)
+        return api.Empty()
+
+
+async def _or_refuse(answer: Awaitable[T], context: _Context) -> T:
+    try:
+        return await answer
+    except AliquotError as error:
+        log.warning("told the kubelet: %s", error)
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+
+def _encode(device: Device) -> api.Device:
+    topology = None if device.numa_node is None else api.Topology(nodes=[api.NUMANode(id=device.numa_node)])
+    return api.Device(id=device.id, health="Healthy" if device.healthy else "Unhealthy", topology=topology)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """Differs for a file that was made anew, even if it got its old inode back."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def _answers(path: Path) -> bool:
+    """A plugin that was killed leaves its socket behind, so the file alone proves nothing."""
+    if not path.exists():
+        return False
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+        return connection.connect_ex(str(path)) == 0

@@ -1,0 +1,1 @@
+"""The parts of the kubelet's protocols that we use. `dev/generate-stubs` writes the Python files."""
