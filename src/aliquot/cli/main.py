@@ -15,6 +15,7 @@ COMMANDS: tuple[str, ...] = (
     # Files and nodes
     "check",
     # Clusters
+    "replay",
     # Services
     "controller",
 )

@@ -75,6 +75,11 @@ class Selector:
     not_uuids: tuple[str, ...] = ()
     exact_types: bool = False
     """Annotations match any part of the model's name, so `A10` accepts an A100. Traces name whole models."""
+    largest_mib: int | None = None
+    """A part of a larger card would exceed the pod's quota."""
+
+    def accepts(self, model: str, memory_mib: int) -> bool:
+        return self.accepts_type(model) and (self.largest_mib is None or memory_mib <= self.largest_mib)
 
     def accepts_type(self, model: str) -> bool:
         def among(names: tuple[str, ...]) -> bool:

@@ -46,6 +46,11 @@ def read_documents(content: bytes | str, source: str, *, allow_empty: bool = Fal
     return documents
 
 
+def decode_text(content: bytes, source: str) -> str:
+    """Any text file, whatever its encoding and line ends."""
+    return _tidy(_decode(content, source))
+
+
 def _decode(content: bytes, source: str) -> str:
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
     if encoding is None and 0 in content[:2] and any(content[:2]):

@@ -1,0 +1,178 @@
+"""Whether a pod fits the cards of one node, on which cards, and why not."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from itertools import combinations, islice
+
+from aliquot.core.pod_grants import GrantedGPU, Holding
+from aliquot.core.requests import ContainerRequest, PodRequest
+from aliquot.placement.nodes import Card, Node
+
+Assignment = dict[str, tuple[GrantedGPU, ...]]
+"""By container name."""
+
+# Fitting several containers is bin packing. These bounds are far above what a pod of a dozen GPU
+# containers needs, and keep a pod of hundreds from stalling everyone else's scheduling.
+_MOST_STEPS = 5_000
+_MOST_SETS_COMPARED = 1_000
+
+
+class Obstacle(StrEnum):
+    """Worded so that the scheduler can put a count of nodes in front."""
+
+    TOO_FEW = "node(s) have too few GPUs"
+    TYPE = "node(s) have no GPU of the wanted type"
+    UUID = "node(s) have no GPU with a wanted UUID"
+    QUOTA = "node(s) have GPUs so large that the share would exceed the namespace's quota"
+    TOO_SMALL = "node(s) have GPUs smaller than the share"
+    CLOSED = "node(s) have unhealthy or cordoned GPUs"
+    SLOTS = "node(s) have GPUs with no room for another tenant"
+    IN_USE = "node(s) have no idle GPU"
+    MEMORY = "node(s) have no GPU with enough free memory"
+    CORES = "node(s) have no GPU with enough free cores"
+    NUMA = "node(s) have too few fitting GPUs on one NUMA node"
+    TOGETHER = "node(s) have room for each GPU container but not for all together"
+
+
+def obstacle(card: Card, asked: ContainerRequest, pod: PodRequest) -> Obstacle | None:
+    memory = asked.memory_on(card.memory_mib)
+    if not pod.selector.accepts_type(card.model):
+        return Obstacle.TYPE
+    if not pod.selector.accepts(card.model, card.memory_mib):
+        return Obstacle.QUOTA
+    if not pod.selector.accepts_uuid(card.uuid):
+        return Obstacle.UUID
+    if memory > card.memory_mib:
+        return Obstacle.TOO_SMALL
+    if card.closed:
+        return Obstacle.CLOSED
+    if card.booked.tenants >= card.slots:
+        return Obstacle.SLOTS
+    if card.booked.tenants and (asked.cores == 100 or "mutex" in pod.gpu_policies):
+        return Obstacle.IN_USE
+    if not (card.has_all_memory if memory == card.memory_mib else memory <= card.free_mib):
+        return Obstacle.MEMORY
+    if max(asked.cores, 1) > 100 - card.booked.cores:
+        return Obstacle.CORES
+    return None
+
+
+def assign(
+    node: Node, pod: PodRequest, costs: Mapping[str, Sequence[float]] | None = None, *, linked: bool = False
+) -> Assignment | None:
+    """Cards for every container, or None if there is no way.
+
+    `costs` ranks the node's cards for each container. With `linked`, a container's GPUs are also chosen
+    to be close to each other, where that costs nothing.
+    """
+    search = _Search(node, pod, costs or {}, linked)
+    if not search.place(0):
+        return None
+    return {
+        name: tuple(_granted(node.cards[index], asked) for index in sorted(search.chosen[name]))
+        for name, asked in pod.containers
+    }
+
+
+def _granted(card: Card, asked: ContainerRequest) -> GrantedGPU:
+    memory = asked.memory_on(card.memory_mib)
+    whole = asked.cores == 100 and memory == card.memory_mib
+    return GrantedGPU(card.uuid, memory, asked.cores, whole, asked.burst, asked.priority)
+
+
+class _Search:
+    """Depth first, so that a pod is refused only when no choice of cards works."""
+
+    def __init__(self, node: Node, pod: PodRequest, costs: Mapping[str, Sequence[float]], linked: bool):
+        self.node, self.pod, self.costs, self.linked = node, pod, costs, linked
+        # The lasting containers choose first, so that init containers can borrow their cards.
+        self.order = sorted(
+            pod.containers,
+            key=lambda each: (each[0] not in pod.stages[-1], -each[1].cores, -each[1].memory_on(1 << 16)),
+        )
+        self.stages = [(names, list(node.cards)) for names in pod.stages]
+        self.chosen: dict[str, tuple[int, ...]] = {}
+        self.steps = 0
+
+    def place(self, position: int) -> bool:
+        if position == len(self.order):
+            return True
+        name, asked = self.order[position]
+        stages = [cards for names, cards in self.stages if name in names]
+        for indexes in self._sets(name, asked, stages):
+            self.steps += 1
+            if self.steps > _MOST_STEPS:
+                return False
+            self.chosen[name] = indexes
+            self._book(stages, indexes, asked, 1)
+            if self.place(position + 1):
+                return True
+            self._book(stages, indexes, asked, -1)
+            del self.chosen[name]
+        return False
+
+    def _book(
+        self, stages: list[list[Card]], indexes: Iterable[int], asked: ContainerRequest, sign: int
+    ) -> None:
+        for cards in stages:
+            for index in indexes:
+                holding = Holding(asked.memory_on(cards[index].memory_mib), asked.cores, 1)
+                cards[index] = cards[index].holding(holding, sign)
+
+    def _sets(
+        self, name: str, asked: ContainerRequest, stages: list[list[Card]]
+    ) -> Iterator[tuple[int, ...]]:
+        cards = self.node.cards
+        costs = self.costs.get(name) or [0.0] * len(cards)
+        held = {index for indexes in self.chosen.values() for index in indexes}
+        # An init container borrows the pod's cards. Lasting ones spread out if the pod asks for that.
+        lasting = name in self.pod.stages[-1]
+        held_rank = -1 if not lasting else int("spread" in self.pod.gpu_policies)
+        fitting = [
+            index
+            for index in range(len(cards))
+            if not any(obstacle(stage[index], asked, self.pod) for stage in stages)
+        ]
+        fitting.sort(key=lambda index: (held_rank * (index in held), costs[index]))
+        groups = [fitting]
+        if self.pod.one_numa_node:
+            numa_nodes = dict.fromkeys(cards[index].numa for index in fitting)
+            groups = [[index for index in fitting if cards[index].numa == numa] for numa in numa_nodes]
+        sets = (indexes for group in groups for indexes in combinations(group, asked.gpus))
+        if lasting and "topology-aware" in self.pod.gpu_policies:
+            yield from sorted(islice(sets, _MOST_SETS_COMPARED), key=self._distance)
+        elif lasting and self.linked and asked.gpus > 1:
+            yield from sorted(
+                islice(sets, _MOST_SETS_COMPARED),
+                key=lambda indexes: (round(sum(costs[i] for i in indexes), 6), self._distance(indexes)),
+            )
+        tried = set()
+        for indexes in sets:
+            # Cards in the same state are interchangeable, which spares trying their permutations.
+            state = tuple(stage[i].state for _, stage in self.stages for i in indexes)
+            if state not in tried:
+                tried.add(state)
+                yield indexes
+
+    def _distance(self, indexes: tuple[int, ...]) -> tuple[int, int]:
+        cards = [self.node.cards[index] for index in indexes]
+        if len(cards) == 1:
+            # A lone tenant takes the worst-linked card, and leaves linked ones to those that need them.
+            return sum(cards[0].links), 0
+        links = sum(card.links[other] for card in cards if card.links for other in indexes)
+        return -links, len({card.numa for card in cards})
+
+
+def main_obstacle(node: Node, pod: PodRequest) -> Obstacle:
+    """For a node where `assign` finds no way: what stops the card that comes closest."""
+    for _, asked in pod.containers:
+        if asked.gpus > len(node.cards):
+            return Obstacle.TOO_FEW
+        found = [obstacle(card, asked, pod) for card in node.cards]
+        if found.count(None) < asked.gpus:
+            return max(filter(None, found), key=list(Obstacle).index)
+        by_numa = Counter(card.numa for card, stop in zip(node.cards, found, strict=True) if stop is None)
+        if pod.one_numa_node and max(by_numa.values()) < asked.gpus:
+            return Obstacle.NUMA
+    return Obstacle.TOGETHER

@@ -1,0 +1,149 @@
+"""Ranks every node for a pod, and chooses its cards. The extender and `aliquot replay` both call this."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from aliquot.core.pod_grants import peak_holdings
+from aliquot.core.requests import ContainerRequest, PodRequest
+from aliquot.placement.fit import Assignment, assign
+from aliquot.placement.fleet import Flags, Fleet, Floats, Indexes, Rows
+
+# Each remembered request costs 8 bytes a node.
+_REMEMBERED_REQUESTS = 256
+
+
+class Policy(Protocol):
+    """Lower costs are better. A cost depends only on its own row, and on `revision`."""
+
+    @property
+    def revision(self) -> int: ...
+
+    def card_costs(self, rows: Rows, asked: ContainerRequest, pod: PodRequest) -> Floats: ...
+
+    def node_costs(self, before: Rows, after: Rows, pod: PodRequest) -> Floats: ...
+
+
+@dataclass(slots=True)
+class _Ranking:
+    costs: Floats
+    clock: int
+    revision: tuple[int, int]
+
+
+class Placer:
+    """`named` holds the policies that a pod's annotations may choose in place of the given two."""
+
+    def __init__(self, fleet: Fleet, for_nodes: Policy, for_cards: Policy, named: dict[str, Policy]) -> None:
+        self.fleet = fleet
+        self._for_nodes, self._for_cards, self._named = for_nodes, for_cards, named
+        self._rankings: dict[PodRequest, _Ranking] = {}
+
+    def costs(self, pod: PodRequest) -> Floats:
+        """By row of the fleet, and infinite where the cards do not fit. Not to be written to.
+
+        A node's own CPU and memory count towards its cost, but whether they suffice is for the caller
+        to say. Only nodes that changed since the same request was last seen are weighed again.
+        """
+        fleet = self.fleet
+        revision = (self._node_policy(pod).revision, self._card_policy(pod).revision)
+        ranking = self._rankings.pop(pod, None)
+        if ranking is None or ranking.revision != revision or len(ranking.costs) != len(fleet.nodes):
+            ranking = _Ranking(np.full(len(fleet.nodes), np.inf), 0, revision)
+        self._rankings[pod] = ranking
+        if len(self._rankings) > _REMEMBERED_REQUESTS:
+            del self._rankings[next(iter(self._rankings))]
+        if ranking.clock != fleet.clock:
+            changed = np.flatnonzero(fleet.changed_at > ranking.clock)
+            ranking.costs[changed] = self._weigh(changed, pod)
+            ranking.clock = fleet.clock
+        return ranking.costs
+
+    def assign(self, name: str, pod: PodRequest) -> Assignment | None:
+        node = self.fleet.get(name)
+        if node is None:
+            return None
+        _ = self._card_policy(pod).revision  # lets the policy catch up with the fleet
+        rows = self.fleet.rows(np.array([self.fleet.row_of[name]]))
+        costs = {each: self._card_costs(rows, asked, pod)[0].tolist() for each, asked in pod.containers}
+        return assign(node, pod, costs, linked=True)
+
+    def _node_policy(self, pod: PodRequest) -> Policy:
+        return self._named.get(pod.node_policy, self._for_nodes)
+
+    def _card_policy(self, pod: PodRequest) -> Policy:
+        return next((self._named[name] for name in pod.gpu_policies if name in self._named), self._for_cards)
+
+    def _card_costs(self, rows: Rows, asked: ContainerRequest, pod: PodRequest) -> Floats:
+        costs = self._card_policy(pod).card_costs(rows, asked, pod)
+        if "numa" in pod.gpu_policies:
+            sorting = [name for name in pod.gpu_policies if name == "numa" or name in self._named]
+            costs = costs + rows.numa * (1e3 if sorting[0] == "numa" else 1e-6)
+        return costs
+
+    def _weigh(self, indexes: Indexes, pod: PodRequest) -> Floats:
+        costs = np.full(len(indexes), np.inf)
+        rows = self.fleet.rows(indexes)
+        allowed = self._allowed(indexes, rows, pod)
+        fitting = [rows.fitting(asked) & allowed for _, asked in pod.containers]
+        possible = np.ones(len(indexes), bool)
+        for cards, (_, asked) in zip(fitting, pod.containers, strict=True):
+            possible &= cards.sum(axis=1) >= asked.gpus
+        if not possible.all():
+            if not possible.any():
+                return costs
+            indexes, fitting = indexes[possible], [cards[possible] for cards in fitting]
+            rows = self.fleet.rows(indexes)
+        policy = self._node_policy(pod)
+        if len(pod.containers) == 1 and not (pod.one_numa_node and pod.containers[0][1].gpus > 1):
+            costs[possible] = policy.node_costs(rows, self._take_cheapest(rows, fitting[0], pod), pod)
+        else:
+            after, found = self._search_each(indexes, rows, pod)
+            costs[possible] = np.where(found, policy.node_costs(rows, after, pod), np.inf)
+        return costs
+
+    def _allowed(self, indexes: Indexes, rows: Rows, pod: PodRequest) -> Flags:
+        selector = pod.selector
+        allowed: Flags = np.array([selector.accepts(*kind) for kind in self.fleet.kinds])[rows.kind]
+        if "mutex" in pod.gpu_policies:
+            allowed &= rows.tenants == 0
+        if selector.uuids or selector.not_uuids:
+            for position, index in enumerate(indexes):
+                if node := self.fleet.nodes[index]:
+                    accepted = [selector.accepts_uuid(card.uuid) for card in node.cards]
+                    allowed[position, : len(accepted)] &= np.array(accepted, bool)
+        return allowed
+
+    def _take_cheapest(self, rows: Rows, fitting: Flags, pod: PodRequest) -> Rows:
+        asked = pod.containers[0][1]
+        costs = np.where(fitting, self._card_costs(rows, asked, pod), np.inf)
+        taken = np.zeros(costs.shape)
+        if asked.gpus == 1:
+            taken[np.arange(len(costs)), costs.argmin(axis=1)] = 1
+        else:
+            np.put_along_axis(taken, costs.argsort(axis=1, kind="stable")[:, : asked.gpus], 1, axis=1)
+        return rows.holding(taken * rows.memory_for(asked), taken * asked.cores, taken, pod)
+
+    def _search_each(self, indexes: Indexes, rows: Rows, pod: PodRequest) -> tuple[Rows, Flags]:
+        """For a pod whose choices depend on each other. Nodes in the same state share one search."""
+        held = np.zeros((3, *rows.free.shape))
+        found = np.ones(len(indexes), bool)
+        costs = {name: self._card_costs(rows, asked, pod).tolist() for name, asked in pod.containers}
+        named_cards = bool(pod.selector.uuids or pod.selector.not_uuids)
+        searched: dict[object, int] = {}
+        for position, index in enumerate(indexes if pod.containers else ()):
+            node = self.fleet.nodes[index]
+            assert node is not None
+            state = node.name if named_cards else tuple(card.state for card in node.cards)
+            twin = searched.setdefault(state, position)
+            if twin != position:
+                held[:, position], found[position] = held[:, twin], found[twin]
+                continue
+            assignment = assign(node, pod, {name: each[position] for name, each in costs.items()})
+            found[position] = assignment is not None
+            holdings = peak_holdings(assignment or {}, pod.stages)
+            for column, card in enumerate(node.cards):
+                if card.uuid in holdings:
+                    held[:, position, column] = holdings[card.uuid]
+        return rows.holding(held[0], held[1], held[2], pod), found

@@ -1,0 +1,112 @@
+"""Node and pod lists in the CSV format of Alibaba's cluster-trace-gpu-v2023."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from aliquot.core.documents.reading import decode_text
+from aliquot.core.errors import InputError
+from aliquot.core.requests import ContainerRequest, PodRequest, Selector
+from aliquot.placement.nodes import Card, Node
+
+CARD_MIB = 1000
+"""A trace gives thousandths of a GPU, so its cards have this much memory."""
+
+_MOST_GPUS = 64
+_HEADER_WITHIN_LINES = 20
+
+
+@dataclass(frozen=True)
+class _Row:
+    place: str
+    cells: dict[str, str]
+
+    def number(self, column: str, most: int = 10**12) -> int:
+        text = self.cells[column]
+        # Spreadsheets write 12.0, but 12.000 may as well be twelve thousand.
+        if not re.fullmatch(r"[0-9]{1,13}(\.0{1,2})?", text) or int(float(text)) > most:
+            limit = f" from 0 to {most}" if most < 10**12 else ""
+            raise InputError(
+                f"{self.place}: {column} is {text!r}: write a whole number{limit}, in digits only"
+            )
+        return int(float(text))
+
+
+def read_nodes(path: Path) -> list[Node]:
+    nodes: dict[str, Node] = {}
+    for row in _rows(path, ("sn", "cpu_milli", "memory_mib", "gpu", "model")):
+        name = row.cells["sn"]
+        if not name or name in nodes:
+            raise InputError(f"{row.place}: sn is {name!r}: give each node a name of its own")
+        cards = tuple(
+            Card(f"{name}-{index}", row.cells["model"], CARD_MIB, slots=CARD_MIB)
+            for index in range(row.number("gpu", _MOST_GPUS))
+        )
+        nodes[name] = Node(name, cards, row.number("cpu_milli"), row.number("memory_mib"))
+    if not any(node.cards for node in nodes.values()):
+        raise InputError(f"{path} lists no node with a GPU")
+    return list(nodes.values())
+
+
+def read_pods(path: Path) -> list[PodRequest]:
+    pods = [_pod(row) for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"))]
+    if not any(pod.containers for pod in pods):
+        raise InputError(f"{path} lists no pod that asks for a GPU")
+    return pods
+
+
+def _pod(row: _Row) -> PodRequest:
+    gpus = row.number("num_gpu", _MOST_GPUS)
+    milli = row.number("gpu_milli", CARD_MIB) if gpus else 0
+    if gpus and not milli:
+        raise InputError(f"{row.place}: gpu_milli is 0 and num_gpu is not: write 1000 for whole GPUs")
+    asked = ContainerRequest(gpus, cores=100) if milli == CARD_MIB else ContainerRequest(gpus, milli)
+    models = {model.strip() for model in row.cells.get("gpu_spec", "").split("|")} - {""}
+    return PodRequest(
+        containers=(("main", asked),) if gpus else (),
+        stages=(("main",),),
+        selector=Selector(types=tuple(sorted(models)), exact_types=True),
+        cpu_milli=row.number("cpu_milli"),
+        host_memory_mib=row.number("memory_mib"),
+    )
+
+
+def _rows(path: Path, required: tuple[str, ...]) -> Iterator[_Row]:
+    try:
+        lines = decode_text(path.read_bytes(), str(path)).splitlines(keepends=True)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    start, delimiter, header = _find_header(path, lines, required)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+    try:
+        for row in reader:
+            place, cells = f"{path}:{start + reader.line_num}", [cell.strip() for cell in row]
+            if not any(cells) or cells[0].startswith("#") or _column_names(cells) == header:
+                continue
+            if any(cells[len(header) :]):
+                raise InputError(f"{place}: this row has more cells than the header has names")
+            yield _Row(place, dict(zip(header, cells + [""] * len(header), strict=False)))
+    except csv.Error as error:
+        raise InputError(f"{path}:{start + reader.line_num}: this is not CSV: {error}") from error
+
+
+def _find_header(path: Path, lines: list[str], required: tuple[str, ...]) -> tuple[int, str, list[str]]:
+    """Where the rows start, their delimiter and their columns. Lines above the header are titles."""
+    missing = list(required)
+    for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
+        for delimiter in ",;\t|":
+            header = _column_names(line.split(delimiter))
+            missing = min(missing, [name for name in required if name not in header], key=len)
+            if not missing:
+                if twice := [name for name in (*required, "gpu_spec") if header.count(name) > 1]:
+                    raise InputError(f"{path}:{number}: there are two columns named {twice[0]}: remove one")
+                return number, delimiter, header
+    raise InputError(
+        f"{path} has no column {', '.join(missing)}: it needs a header with {', '.join(required)}"
+    )
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in cells]

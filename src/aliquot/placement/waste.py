@@ -1,0 +1,171 @@
+"""The default policy: put a pod where it adds least to the GPU capacity that is expected to go unused.
+
+What will go unused depends on the pods to come, and those are taken to resemble the ones seen so far.
+All amounts here are in cards. `docs/placement.md` explains the four kinds of waste.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from aliquot.core.requests import ContainerRequest, PodRequest, Selector
+from aliquot.placement.fleet import Fleet, Floats, Indexes, Rows
+from aliquot.placement.mix import Mix, Shape
+
+# A card's room is counted in percent.
+_LEVELS = 100
+# Differences below this are noise. Rounding them away lets the fixed order of nodes decide, which fills
+# the same few nodes and keeps the others empty for large pods.
+_STEP = 0.04
+# A gap can wait for the best-fitting part of arrivals, but not for a rare one.
+_CHOOSINESS = 0.05
+# A gap that few pods fit may not be filled in time, even if the right pod exists.
+_WAITING_COST = 0.15
+# The pods that end up on one node need less or more CPU and memory than the mean.
+_APPETITES = np.array([0.8, 1.0, 1.2])
+# Enough shapes to tell how often a node turns a pod away, for single-GPU and multi-GPU pods each.
+_SHAPES_COMPARED = 32
+
+
+class _Forecast:
+    """Tables drawn from the mix, indexed by kind of card and level of room."""
+
+    def __init__(self, fleet: Fleet, mix: dict[Shape, float]) -> None:
+        shapes = list(mix)
+        weights = np.array(list(mix.values())) / sum(mix.values())
+        gpus, memory, percent, cores, cpu, host_memory = np.array(
+            [(a.gpus, a.memory_mib, a.memory_percent, a.cores, cpu, host) for a, _, cpu, host in shapes],
+            float,
+        ).T
+        card_mib = np.array([memory for _, memory in fleet.kinds])[:, None]
+        sizes = np.maximum(np.where(memory > 0, memory / card_mib, percent / 100), cores / 100)
+        fits = sizes <= 1
+        levels = np.clip((np.minimum(sizes, 1) * _LEVELS + 1e-6).astype(np.intp), 1, _LEVELS)
+        arrivals: Floats = np.array(
+            [np.bincount(row, weights * ok, _LEVELS + 1) for row, ok in zip(levels, fits, strict=True)]
+        )
+        room = np.arange(_LEVELS + 1) / _LEVELS
+        self.usable = room * arrivals.cumsum(axis=1)
+        self.remainder = _remainders(arrivals)
+        self.on_card = self.remainder + _WAITING_COST * (room - self.usable)
+
+        demand = weights * gpus * sizes * fits
+        gpus_per_pod = demand.sum(axis=1) + 1e-9
+        self.cpu_per_gpu = (fits @ (weights * cpu) + 1e-9) / gpus_per_pod
+        self.host_memory_per_gpu = (fits @ (weights * host_memory) + 1e-9) / gpus_per_pod
+        self.scarcity = _scarcity(fleet, [shape.selector for shape in shapes], fits, demand)
+
+        # A pod that wants most of several cards needs that many idle ones.
+        idle_cards = np.where(gpus > 1, gpus * (sizes[1:].min(axis=0, initial=1) > 0.5), 0)
+        self.needs, self.need_weights = _common_needs(np.array([cpu, host_memory, idle_cards]).T, weights)
+
+
+def _remainders(arrivals: Floats) -> Floats:
+    """What is left of each level of room in the end, if gaps go to the arrivals that suit them best."""
+    remainder = np.zeros_like(arrivals)
+    kinds = np.arange(len(arrivals))[:, None]
+    for level in range(1, _LEVELS + 1):
+        outcomes = remainder[:, level - 1 :: -1]
+        best_first = outcomes.argsort(axis=1, kind="stable")
+        filled = np.minimum(arrivals[kinds, best_first + 1].cumsum(axis=1) / _CHOOSINESS, 1)
+        chances = filled.copy()
+        chances[:, 1:] -= filled[:, :-1]
+        unfilled = (1 - filled[:, -1]) * level / _LEVELS
+        remainder[:, level] = (chances * outcomes[kinds, best_first]).sum(axis=1) + unfilled
+    return remainder
+
+
+def _scarcity(fleet: Fleet, selectors: list[Selector], fits: np.ndarray, demand: Floats) -> Floats:
+    """Per kind, the part of its free cards that will be wanted by pods which cannot go just anywhere."""
+    supply = fleet.free_gpus_by_kind()
+    accepts = {each: [each.accepts_type(model) for model, _ in fleet.kinds] for each in set(selectors)}
+    eligible = fits & np.array([accepts[each] for each in selectors]).T
+    eligible_supply = supply @ eligible + 1e-9
+    wanted = supply @ (demand * eligible) / eligible_supply
+    choosy = ~eligible[supply > 0].all(axis=0)
+    pressure = eligible @ (choosy * wanted / eligible_supply) * supply.sum() / (wanted.sum() + 1e-9)
+    scarcity: Floats = np.minimum(pressure, 1)
+    return scarcity
+
+
+def _common_needs(needs: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    kept: dict[tuple[float, ...], float] = {}
+    for group in (needs[:, 2] == 0, needs[:, 2] > 0):
+        merged: dict[tuple[float, ...], float] = defaultdict(float)
+        for need, weight in zip(needs[group].tolist(), weights[group], strict=True):
+            merged[tuple(need)] += weight
+        common = sorted(merged.items(), key=lambda item: -item[1])[:_SHAPES_COMPARED]
+        scale = sum(merged.values()) / (sum(weight for _, weight in common) or 1)
+        kept |= {need: weight * scale for need, weight in common}
+    return np.array(list(kept)).T.copy(), np.array(list(kept.values()))
+
+
+class LeastWaste:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._mix = Mix()
+        self._forecast = _Forecast(fleet, self._mix.weights())
+        self._revision = 0
+        self._next_revision_at = 1
+
+    def observe(self, pod: PodRequest) -> None:
+        self._mix.observe(pod)
+
+    @property
+    def revision(self) -> int:
+        """A new forecast voids every remembered cost, so it is drawn only once it may say something new."""
+        seen = self._mix.seen
+        if seen >= self._next_revision_at or len(self._fleet.kinds) != len(self._forecast.scarcity):
+            self._forecast = _Forecast(self._fleet, self._mix.weights())
+            self._revision += 1
+            self._next_revision_at = seen + min(1 + seen // 10, 256)
+        return self._revision
+
+    def card_costs(self, rows: Rows, asked: ContainerRequest, pod: PodRequest) -> Floats:
+        memory = rows.free / rows.total
+        taken = rows.memory_for(asked) / rows.total
+        before = _levels(memory, rows.cores, rows.slots - rows.tenants)
+        after = _levels(memory - taken, rows.cores - asked.cores, rows.slots - rows.tenants - 1)
+        added = self._on_card(rows.kind, memory - taken, after) - self._on_card(rows.kind, memory, before)
+        return added.round(6)
+
+    def node_costs(self, before: Rows, after: Rows, pod: PodRequest) -> Floats:
+        steps: Floats = np.ceil((self._waste(after) - self._waste(before)) / _STEP - 1e-6)
+        return steps
+
+    def _on_card(self, kind: Indexes, memory: Floats, levels: Indexes) -> Floats:
+        """Memory without cores or a slot is lost, and a free card of a scarce kind is worth keeping."""
+        forecast, room = self._forecast, levels / _LEVELS
+        waste: Floats = memory - room + forecast.on_card[kind, levels] - forecast.scarcity[kind] * room
+        return waste
+
+    def _waste(self, rows: Rows) -> Floats:
+        forecast, kind = self._forecast, rows.kind
+        memory = rows.free / rows.total
+        levels = _levels(memory, rows.cores, rows.slots - rows.tenants)
+        cpu, host_memory, idle_cards = forecast.needs
+        idle = (rows.has_all_memory & (rows.tenants == 0)).sum(axis=1)
+        turned_away = (
+            (rows.cpu[:, None] < cpu)
+            | (rows.host_memory[:, None] < host_memory)
+            | (idle[:, None] < idle_cards)
+        ) @ forecast.need_weights
+
+        node_kind = kind.max(axis=1)
+        fed = np.minimum(
+            rows.cpu / forecast.cpu_per_gpu[node_kind],
+            rows.host_memory / forecast.host_memory_per_gpu[node_kind],
+        ).clip(min=0)
+        fillable = (levels / _LEVELS - forecast.remainder[kind, levels]).sum(axis=1)
+        starved = np.maximum(fillable - _APPETITES[:, None] * fed, 0).mean(axis=0)
+
+        on_cards = self._on_card(kind, memory, levels).sum(axis=1)
+        waste: Floats = on_cards + starved + turned_away * forecast.usable[kind, levels].sum(axis=1)
+        return waste
+
+
+def _levels(memory: Floats, cores: Floats, slots: Floats) -> Indexes:
+    """A card has as much room as it has of whatever runs out first."""
+    room = np.maximum(np.minimum(memory, cores / 100), 0) * (slots > 0)
+    levels: Indexes = (room * _LEVELS + 1e-6).astype(np.intp)
+    return levels
