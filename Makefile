@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint format
+.PHONY: setup demo test e2e crds lint format
 
 # Every target does its own set-up, so a fresh clone needs only Python and make.
 setup: .venv/installed
@@ -19,6 +19,13 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --ignore tests/e2e $(ARGS)
+
+# Needs root. Uses the cluster that is up, or starts one and stops it afterwards.
+e2e: setup
+	dev/cluster test $(ARGS)
+
+crds: .venv/installed
+	$(BIN)/python deploy/generate_crds.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

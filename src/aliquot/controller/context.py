@@ -41,6 +41,13 @@ class Context:
         """Run once this replica leads and all of `needs` is set. Losing the lease ends the process."""
         self.needs: list[asyncio.Event] = [self.gpu_nodes.synced]
         """The replica is ready once all of these are set."""
+        self.notes: list[Callable[[], list[str]]] = [self.ownership.notes]
+        """Sources of sentences for the ClusterPolicy's status. Call `report` when yours change."""
+        self.on_report: list[Callable[[], None]] = []
+
+    def report(self) -> None:
+        for listener in self.on_report:
+            listener()
 
     async def wait_synced(self) -> None:
         await self.policies.wait_synced()

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable
 
 from aiohttp import web
 
+from aliquot.controller import crds, policy, runtime_classes
 from aliquot.controller.context import Context, Work
 from aliquot.kube.client import Client
 
 PARTS: tuple[Callable[[Context], None], ...] = (
     # The cluster's policy
+    crds.install,
+    policy.install,
+    runtime_classes.install,
     # Scheduling
     # Node set-up
 )

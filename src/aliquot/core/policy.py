@@ -2,7 +2,42 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from aliquot.core.gpunode import Model
+
+
+class ConfigChoice(Model, frozen=True):
+    """`name` is a ConfigMap in the release's namespace. `default` is its key for nodes that name none."""
+
+    name: str = ""
+    default: str = ""
+
+
+class DevicePlugin(Model, frozen=True):
+    config: ConfigChoice = ConfigChoice()
+
+
+class PolicySpec(Model, frozen=True):
+    """Every field of NVIDIA's is accepted. `status.ignoredFields` names those that have no effect."""
+
+    device_plugin: DevicePlugin = DevicePlugin()
+
+
+class Condition(Model, frozen=True):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str = ""
+    last_transition_time: str = ""
+
+
+class PolicyStatus(Model, frozen=True):
+    state: Literal["ready", "notReady", "ignored"] | None = None
+    namespace: str = ""
+    conditions: tuple[Condition, ...] = ()
+    ignored_fields: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

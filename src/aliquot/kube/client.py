@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 
 import httpx2
 import msgspec
-import yaml
 from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
@@ -64,7 +63,8 @@ class Client:
             assert config is not None
             connection = client_adapter.ConnectionParams(timeout=httpx2.Timeout(CALL_SECONDS))
             self._http = client_adapter.AsyncClient(config, connection)
-        except (ConfigError, OSError, KeyError, TypeError, yaml.YAMLError, msgspec.ValidationError) as error:
+        # lightkube lets a malformed file raise whatever its parsing runs into.
+        except Exception as error:
             raise InputError(
                 f"no cluster to talk to ({error}): set KUBECONFIG to the file that kubectl uses"
             ) from error

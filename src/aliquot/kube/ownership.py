@@ -15,31 +15,48 @@ USUAL_OWNERS = {
     NODE_FEATURE_RULES: "Node Feature Discovery",
     NODE_CONFIG_ITEMS: "Shturval",
 }
+# An operator that is installed after us finds our CRD and keeps it. Its other CRD gives it away.
+_SIBLINGS = {
+    CLUSTER_POLICIES.crd_name: "nvidiadrivers.nvidia.com",
+    NODE_FEATURE_RULES.crd_name: "nodefeatures.nfd.k8s-sigs.io",
+}
 
 
 def is_ours(obj: Object) -> bool:
     return bool((obj["metadata"].get("labels") or {}).get(OWNED_LABEL) == "true")
 
 
+def _telling_crds(name: str) -> list[str]:
+    return [name, _SIBLINGS[name]] if name in _SIBLINGS else [name]
+
+
+async def is_foreign_now(client: Client, crd_name: str) -> bool:
+    """What `Ownership` says, straight from the server: for just before a CRD is changed or deleted."""
+    crds = [await client.find(CRDS, name) for name in _telling_crds(crd_name)]
+    return any(crd is not None and not is_ours(crd) for crd in crds)
+
+
 class Ownership:
-    """A kind is foreign while its CRD exists without our label. Then its objects are not ours to touch."""
+    """A kind is foreign while its CRD, or its usual owner's other one, exists without our label."""
 
     def __init__(self, client: Client, *kinds: Kind) -> None:
+        self._kinds = kinds
         self._crds = {
-            kind: Informer(
-                client, CRDS, is_ours, Selection(fields=f"metadata.name={kind.crd_name}", metadata_only=True)
+            name: Informer(
+                client, CRDS, is_ours, Selection(fields=f"metadata.name={name}", metadata_only=True)
             )
             for kind in kinds
+            for name in _telling_crds(kind.crd_name)
         }
 
     def is_foreign(self, kind: Kind) -> bool:
-        return self._crds[kind].items.get(kind.crd_name) is False
+        return any(self._crds[name].items.get(name) is False for name in _telling_crds(kind.crd_name))
 
     def notes(self) -> list[str]:
         """A sentence for status about each foreign kind."""
         return [
             f"{kind.name} belongs to another operator, such as {USUAL_OWNERS[kind]}, and is left to it"
-            for kind in self._crds
+            for kind in self._kinds
             if self.is_foreign(kind)
         ]
 

@@ -36,8 +36,12 @@ class Policies:
         return self._ownership.is_foreign(CLUSTER_POLICIES)
 
     @property
+    def all(self) -> dict[str, Policy]:
+        return {} if self.is_foreign else dict(self._informer.items)
+
+    @property
     def active(self) -> Policy:
-        return (None if self.is_foreign else oldest(self._informer.items.values())) or self._fallback
+        return oldest(self.all.values()) or self._fallback
 
     def on_change(self, listener: Callable[[], object]) -> None:
         self._ownership.on_change(listener)

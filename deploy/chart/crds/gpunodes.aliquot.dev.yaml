@@ -1,0 +1,143 @@
+# Written by deploy/generate_crds.py. Change the model, then run `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.aliquot.dev
+  labels:
+    aliquot.dev/owned: 'true'
+spec:
+  group: aliquot.dev
+  scope: Cluster
+  names:
+    kind: GPUNode
+    plural: gpunodes
+    singular: gpunode
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: boolean
+      jsonPath: .status.ready
+    - name: Driver
+      type: string
+      jsonPath: .status.driverVersion
+    - name: Summary
+      type: string
+      jsonPath: .status.summary
+    - name: Config
+      type: string
+      jsonPath: .status.config.key
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        properties:
+          status:
+            description: A node's GPUs, their health, and whether the node is ready for GPU pods.
+            type: object
+            properties:
+              ready:
+                type: boolean
+              summary:
+                type: string
+              driverVersion:
+                type: string
+              cudaVersion:
+                type: string
+              gpus:
+                type: array
+                items:
+                  description: One GPU, and how it is offered.
+                  type: object
+                  properties:
+                    uuid:
+                      type: string
+                    index:
+                      type: integer
+                    model:
+                      type: string
+                    healthy:
+                      type: boolean
+                    offer:
+                      description: How a GPU is offered to pods.
+                      enum:
+                      - fractional
+                      - mps
+                      - none
+                      - timeSlicing
+                      - whole
+                      type: string
+                    resource:
+                      type: string
+                    replicas:
+                      type: integer
+                    memoryMiB:
+                      type: integer
+                    ungrantedMiB:
+                      type: integer
+                    numaNode:
+                      type: integer
+                    pciAddress:
+                      type: string
+                    problem:
+                      type: string
+                    links:
+                      type: object
+                      additionalProperties:
+                        type: integer
+                  required:
+                  - uuid
+                  - index
+                  - model
+                  - healthy
+                  - offer
+                  - resource
+                  - replicas
+              stages:
+                type: array
+                items:
+                  description: One step on the way to ready. Stages after a failed one are waiting.
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                    state:
+                      enum:
+                      - failed
+                      - passed
+                      - waiting
+                      type: string
+                    message:
+                      type: string
+                    remedy:
+                      type: string
+                  required:
+                  - name
+                  - state
+              config:
+                description: The device-plugin config that the node follows. Without one, GPUs are offered whole.
+                type: object
+                properties:
+                  configMap:
+                    type: string
+                  key:
+                    type: string
+                  error:
+                    type: string
+                  warnings:
+                    type: array
+                    items:
+                      type: string
+              notes:
+                type: array
+                items:
+                  type: string
+            required:
+            - ready

@@ -1,0 +1,65 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: aliquot-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "aliquot.selector" "agent" | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{- include "aliquot.selector" "agent" | nindent 8 }}
+      annotations: {{ toJson .Values.agent.podAnnotations }}
+    spec:
+      serviceAccountName: aliquot-agent
+      {{- include "aliquot.pullSecrets" . | nindent 6 }}
+      {{- include "aliquot.placement" .Values.agent | nindent 6 }}
+      # NVML names processes by their PIDs on the host.
+      hostPID: true
+      terminationGracePeriodSeconds: 15
+      containers:
+        - name: agent
+          {{- include "aliquot.image" . | nindent 10 }}
+          command: [aliquot, agent]
+          env:
+            {{- include "aliquot.env" . | nindent 12 }}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: ALIQUOT_HOST_ROOT
+              value: /host
+            - name: ALIQUOT_KUBELET_DIR
+              value: {{ .Values.agent.kubeletDir | quote }}
+            {{- with .Values.agent.driverRoot }}
+            - name: ALIQUOT_DRIVER_ROOT
+              value: {{ quote . }}
+            {{- end }}
+            {{- with .Values.agent.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: gpu-metrics, containerPort: 9400}
+          # The kubelet starts the other probes the moment that this one passes.
+          startupProbe:
+            httpGet: {path: /readyz, port: gpu-metrics}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 900
+          readinessProbe:
+            httpGet: {path: /readyz, port: gpu-metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /healthz, port: gpu-metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext: {{- include "aliquot.privileged" . | nindent 12 }}
+          volumeMounts:
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: host
+          hostPath: {path: /}
+        - name: tmp
+          emptyDir: {}

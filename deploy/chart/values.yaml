@@ -1,0 +1,74 @@
+# docs/chart.md explains each value.
+
+global:
+  # Replaces the registry of every image, for clusters that install from a mirror.
+  imageRegistry: ""
+  imagePullSecrets: []
+
+# Build it from deploy/Containerfile and push it to a registry of yours.
+image:
+  registry: localhost
+  repository: aliquot
+  # Default: the chart's appVersion.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+
+logLevel: info
+# true, false, or auto to ask the cluster.
+openshift: auto
+
+# How every GPU is offered: whole, timeSlicing or fractional. For more control, use `config`.
+sharing:
+  mode: whole
+  # The most pods per GPU.
+  replicas: 10
+  # With timeSlicing: hold each replica to its part of the memory and an equal turn.
+  enforce: false
+
+# Device-plugin configs in NVIDIA's format. A node picks one with the label nvidia.com/device-plugin.config.
+config:
+  # A ConfigMap of your own, in the release's namespace...
+  name: ""
+  # ...or configs by key, from which the chart makes one.
+  map: {}
+  # The key for nodes without the label.
+  default: ""
+
+clusterPolicy:
+  create: true
+  name: gpu-cluster-policy
+  # Any ClusterPolicy fields. They hold also while there is no policy, or the kind is another operator's.
+  spec: {}
+
+runtimeClass:
+  create: true
+  # The runtime's ordinary handler: GPUs arrive by CDI, so no NVIDIA runtime is needed.
+  handler: runc
+
+agent:
+  kubeletDir: /var/lib/kubelet
+  # Where the host keeps the driver's files, if it is none of the usual places.
+  driverRoot: ""
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - operator: Exists
+  podAnnotations: {}
+  env: []
+
+controller:
+  replicas: 1
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  podAnnotations: {}
+  env: []

@@ -1,0 +1,263 @@
+"""A development cluster, as tests and benchmarks drive it."""
+
+import ctypes
+import json
+import os
+import ssl
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import httpx2
+
+from aliquot.kube.kinds import CLUSTER_POLICIES, CONFIG_MAPS, EVENTS, GPU_NODES, LEASES, NODES, PODS
+from tests.e2e.waiting import wait_for
+
+REPO = Path(__file__).resolve().parents[2]
+DEFAULT_STATE = Path(os.environ.get("STATE") or Path(tempfile.gettempdir(), "aliquot-cluster")).resolve()
+API_SERVER = "https://198.18.0.1:443"
+POLICY = "gpu-cluster-policy"
+CONFIG_LABEL = "nvidia.com/device-plugin.config"
+CLONE_NEWNET = 0x40000000
+
+
+class Refused(AssertionError):
+    """The API server refused a call, or did not answer. `wait_for` tries again after one."""
+
+    def __init__(self, message, status=0):
+        super().__init__(message)
+        self.status = status
+
+
+def _enter_network(file):
+    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), f"cannot enter {file.name}")
+
+
+class Cluster:
+    def __init__(self, state=DEFAULT_STATE):
+        self.state = Path(state)
+        self.kubeconfig = self.state / "run/pki/admin.conf"
+
+    @classmethod
+    @contextmanager
+    def started(cls, name, *command, **environment):
+        """A second cluster: `started("api", "control-plane")` or `started("t4", "up", GPUS="1xT4")`."""
+        cluster = cls(f"{DEFAULT_STATE}-{name}")
+        cluster.dev("down")
+        try:
+            cluster.dev(*command, **environment)
+            yield cluster
+        finally:
+            cluster.dev("down")
+
+    @property
+    def is_up(self):
+        return (self.state / "run/netns/1").exists()
+
+    @property
+    def namespace(self):
+        return (self.state / "run/namespace").read_text().strip()
+
+    @property
+    def gpus(self):
+        """The words of GPUS, by node."""
+        words = (self.state / "run/gpus").read_text().split()
+        return {f"node-{number}": word for number, word in enumerate(words, 1)}
+
+    # Commands
+
+    def dev(self, *arguments, stdin=None, check=True, **environment):
+        """Runs `dev/cluster`. Returns its output, or with `check=False` the finished process."""
+        environment = {**os.environ, "STATE": str(self.state), **environment}
+        command = [REPO / "dev/cluster", *map(str, arguments)]
+        done = subprocess.run(command, input=stdin or "", env=environment, capture_output=True, text=True)
+        if not check:
+            return done
+        assert done.returncode == 0, f"{arguments} ended with {done.returncode}:\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def kubectl(self, *arguments, **options):
+        return self.dev("connect", "kubectl", *arguments, **options)
+
+    def helm(self, *arguments, **options):
+        return self.dev("connect", "helm", "--namespace", self.namespace, *arguments, **options)
+
+    def on(self, node, *command, **options):
+        """Runs a command on a node, whose /etc, /usr, /var/lib, /run and /dev are its own."""
+        return self.dev("exec", *command, NODE=node, **options)
+
+    @contextmanager
+    def network(self):
+        """Puts this thread in the cluster's network, from where pods and the API server can be reached."""
+        with Path("/proc/thread-self/ns/net").open() as home, (self.state / "run/netns/1").open() as inside:
+            _enter_network(inside)
+            try:
+                yield
+            finally:
+                _enter_network(home)
+
+    # The API server
+
+    @cached_property
+    def _http(self):
+        pki = self.kubeconfig.parent
+        context = ssl.create_default_context(cafile=pki / "ca.crt")
+        context.load_cert_chain(pki / "admin.crt", pki / "admin.key")
+        return httpx2.Client(base_url=API_SERVER, verify=context, trust_env=False, timeout=60)
+
+    def call(self, method, path, body=None, content_type="application/json", **query):
+        content = None if body is None else json.dumps(body)
+        try:
+            with self.network():
+                headers = {"Content-Type": content_type}
+                response = self._http.request(method, path, content=content, params=query, headers=headers)
+        except httpx2.TransportError as error:
+            raise Refused(f"{method} {path}: {error!r}") from error
+        if response.is_error:
+            raise Refused(f"{method} {path}: {response.text}", response.status_code)
+        return response.json() if "json" in response.headers.get("Content-Type", "") else response.text
+
+    def get(self, kind, name, namespace=""):
+        return self.call("GET", kind.path(name, namespace))
+
+    def find(self, kind, name, namespace=""):
+        try:
+            return self.get(kind, name, namespace)
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+            return None
+
+    def list(self, kind, namespace="", labels="", fields=""):
+        path = kind.path(namespace=namespace)
+        return self.call("GET", path, labelSelector=labels, fieldSelector=fields)["items"]
+
+    def create(self, kind, obj):
+        typed = {"apiVersion": kind.api_version, "kind": kind.name, **obj}
+        return self.call("POST", kind.path(namespace=obj["metadata"].get("namespace", "")), typed)
+
+    def patch(self, kind, name, patch, namespace="", subresource=""):
+        return self.call(
+            "PATCH", kind.path(name, namespace, subresource), patch, "application/merge-patch+json"
+        )
+
+    def delete(self, kind, name, namespace="", **query):
+        try:
+            self.call("DELETE", kind.path(name, namespace), propagationPolicy="Background", **query)
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+
+    def events(self, about):
+        """The messages of the events about any object of that name."""
+        return [event["message"] for event in self.list(EVENTS, fields=f"involvedObject.name={about}")]
+
+    # Nodes
+
+    def labels(self, node):
+        return self.get(NODES, node)["metadata"]["labels"]
+
+    def label(self, node, labels):
+        self.patch(NODES, node, {"metadata": {"labels": labels}})
+
+    def allocatable(self, node, resource="nvidia.com/gpu"):
+        return int(self.get(NODES, node)["status"]["allocatable"].get(resource, 0))
+
+    def gpu_node(self, node):
+        return self.get(GPU_NODES, node).get("status", {})
+
+    def wait_offering(self, node, count, resource="nvidia.com/gpu"):
+        wait_for(lambda: self.allocatable(node, resource) == count, f"{node} to offer {count} {resource}")
+
+    @contextmanager
+    def configured(self, configs):
+        """Gives nodes device-plugin configs, `{node: text}`, and waits until each is in use.
+
+        Afterwards it waits until they offer their GPUs as before, so delete your pods inside the block.
+        """
+        name, before = "test-configs", {node: self.allocatable(node) for node in configs}
+
+        def choose(config_map, keys):
+            self.patch(CLUSTER_POLICIES, POLICY, {"spec": {"devicePlugin": {"config": {"name": config_map}}}})
+            for node, key in keys.items():
+                self.label(node, {CONFIG_LABEL: key})
+
+        def in_use():
+            return {node: self.gpu_node(node).get("config", {}).get("key") for node in configs}
+
+        self.delete(CONFIG_MAPS, name, self.namespace)
+        self.create(CONFIG_MAPS, {"metadata": {"name": name, "namespace": self.namespace}, "data": configs})
+        try:
+            choose(name, {node: node for node in configs})
+            wait_for(lambda: in_use() == {node: node for node in configs}, "the configs to be in use")
+            yield name
+        finally:
+            choose("", dict.fromkeys(configs))
+            wait_for(lambda: not any(in_use().values()), "the configs to be dropped")
+            self.delete(CONFIG_MAPS, name, self.namespace)
+            for node, count in before.items():
+                self.wait_offering(node, count)
+
+    # Our own pods, and the daemons
+
+    def our_pods(self, component, node=""):
+        labels = f"app.kubernetes.io/name=aliquot,app.kubernetes.io/component={component}"
+        pods = self.list(PODS, self.namespace, labels, f"spec.nodeName={node}" if node else "")
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def ready_pod(self, component, node=""):
+        """Waits for a ready agent or controller, and returns it."""
+
+        def ready():
+            for pod in self.our_pods(component, node):
+                if any(
+                    c["type"] == "Ready" and c["status"] == "True"
+                    for c in pod["status"].get("conditions", ())
+                ):
+                    return pod
+            return None
+
+        return wait_for(ready, f"a ready {component} {node}")
+
+    def leader(self):
+        return self.get(LEASES, "aliquot-controller", self.namespace)["spec"].get("holderIdentity")
+
+    def kill(self, daemon, node="node-1"):
+        """SIGKILL for `kubelet`, `containerd`, `apiserver`, `agent` or `controller`. Each restarts by itself.
+
+        It returns at once. Killing an agent or a controller that is not running does nothing.
+        """
+        if daemon not in ("agent", "controller"):
+            self.dev("kill", daemon, NODE=node)
+            return
+        for pod in self.our_pods(daemon, node if daemon == "agent" else ""):
+            for container in pod["status"].get("containerStatuses", ()):
+                if container["name"] == daemon and "running" in container["state"]:
+                    task = container["containerID"].removeprefix("containerd://")
+                    kill = ["ctr", "-n", "k8s.io", "tasks", "kill", "--all", "--signal", "SIGKILL", task]
+                    self.on(pod["spec"]["nodeName"], *kill, check=False)
+
+    def restart(self, component, node=""):
+        """Kills the agent or the controller, and waits until its next process is ready."""
+        pod = self.ready_pod(component, node)
+
+        def container():
+            statuses = self.get(PODS, pod["metadata"]["name"], self.namespace)["status"]["containerStatuses"]
+            return next(status for status in statuses if status["name"] == component)
+
+        killed = container()["containerID"]
+        self.kill(component, node)
+        wait_for(lambda: (now := container())["containerID"] != killed and now["ready"], f"a new {component}")
+
+    def describe(self):
+        """What helps most when a test has failed."""
+        ours = ["--namespace", self.namespace, "--selector", "app.kubernetes.io/name=aliquot"]
+        commands = [
+            ["get", "pods,gpunodes,clusterpolicies", "--all-namespaces", "--output", "wide"],
+            ["events", "--all-namespaces", "--types", "Warning"],
+            ["logs", *ours, "--all-containers", "--prefix", "--tail", "40"],
+        ]
+        return "\n".join(self.kubectl(*command, check=False).stdout[-12000:] for command in commands)

@@ -1,0 +1,44 @@
+"""Fixtures for the cluster tests. Each test leaves the shared cluster as it found it."""
+
+import pytest
+
+from tests.e2e.cluster import Cluster
+from tests.e2e.workloads import Pods
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The running development cluster: node-1 has two T4s, node-2 two A100s, all offered whole."""
+    running = Cluster()
+    # A failure and not a skip, so that no run can pass without these tests.
+    if not running.is_up:
+        pytest.fail(f"no cluster is up in {running.state}: use `make e2e`, as root", pytrace=False)
+    return running
+
+
+@pytest.fixture
+def pods(cluster):
+    with Pods(cluster) as made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"cluster tests may not be skipped: {report.longrepr}"
+    elif report.failed and report.when != "teardown":
+        for value in getattr(item, "funcargs", {}).values():
+            if isinstance(value, Cluster) and value.is_up:
+                report.sections.append((f"cluster in {value.state}", value.describe()))
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"cluster tests may not be skipped: {report.longrepr}"
+    return report

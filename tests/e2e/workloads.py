@@ -1,0 +1,92 @@
+"""Pods for tests."""
+
+from aliquot.kube.kinds import NAMESPACES, PODS, Kind
+from tests.e2e.waiting import wait_for
+
+IMAGE = "localhost/aliquot:dev"
+BUSYBOX = "localhost/busybox:local"
+SLEEP = ("sleep", "infinity")
+ONE_GPU = {"nvidia.com/gpu": 1}
+SERVICE_ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts", namespaced=True)
+
+
+def container(name="main", command=SLEEP, limits=ONE_GPU, image=IMAGE, **fields):
+    resources = {"limits": {resource: str(amount) for resource, amount in (limits or {}).items()}}
+    basics = {"name": name, "image": image, "imagePullPolicy": "Never", "command": list(command)}
+    return {**basics, "resources": resources, **fields}
+
+
+class Pods:
+    """Pods in a namespace of their own. As a context manager, it ends once they are all gone."""
+
+    def __init__(self, cluster, labels=None):
+        self.cluster = cluster
+        namespace = cluster.create(NAMESPACES, {"metadata": {"generateName": "test-", "labels": labels}})
+        self.namespace = namespace["metadata"]["name"]
+        wait_for(
+            lambda: cluster.find(SERVICE_ACCOUNTS, "default", self.namespace), "an account", interval=0.05
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.clear()
+        self.cluster.delete(NAMESPACES, self.namespace)
+
+    def create(self, name, command=SLEEP, limits=ONE_GPU, node=None, image=IMAGE, annotations=None, **spec):
+        """`node` becomes a selector, so the pod is still scheduled. `spec` adds or replaces fields."""
+        basics = {
+            "containers": [container("main", command, limits, image)],
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 0,
+            "automountServiceAccountToken": False,
+            "nodeSelector": {"kubernetes.io/hostname": node} if node else {},
+        }
+        metadata = {"name": name, "namespace": self.namespace, "annotations": annotations}
+        return self.cluster.create(PODS, {"metadata": metadata, "spec": basics | spec})
+
+    def get(self, name):
+        return self.cluster.get(PODS, name, self.namespace)
+
+    def all(self):
+        return self.cluster.list(PODS, self.namespace)
+
+    def wait(self, name, phase="Running"):
+        """Returns the pod. Fails at once if it ends in another phase."""
+        settled = (phase, "Succeeded", "Failed")
+        pod = wait_for(
+            lambda: (pod := self.get(name))["status"]["phase"] in settled and pod, f"{name} {phase}"
+        )
+        status = pod["status"]
+        assert status["phase"] == phase, (
+            f"{name} {status['phase']}: {status.get('message') or self.logs(name)}"
+        )
+        return pod
+
+    def logs(self, name, container=""):
+        return self.cluster.call("GET", PODS.path(name, self.namespace, "log"), container=container)
+
+    def output(self, name):
+        """Waits for the pod to succeed, and returns what it printed."""
+        self.wait(name, "Succeeded")
+        return self.logs(name)
+
+    def run(self, name, command, **options):
+        self.create(name, command, **options)
+        return self.output(name)
+
+    def exec(self, name, *command, container=None, **options):
+        which = ["--container", container] if container else []
+        return self.cluster.kubectl(
+            "exec", "--namespace", self.namespace, name, *which, "--", *command, **options
+        )
+
+    def delete(self, *names):
+        """Waits until the pods are gone. With a grace period of 0 they would vanish while still running."""
+        for name in names:
+            self.cluster.delete(PODS, name, self.namespace, gracePeriodSeconds=1)
+        wait_for(lambda: not set(names) & {pod["metadata"]["name"] for pod in self.all()}, f"{names} to go")
+
+    def clear(self):
+        self.delete(*(pod["metadata"]["name"] for pod in self.all()))
