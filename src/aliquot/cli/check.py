@@ -17,6 +17,8 @@ CONFIG = "device-plugin config"
 KINDS: dict[str, str] = {
     CONFIG: "aliquot.core.config:explain",
     # Node set-up
+    "NodeFeatureRule": "aliquot.core.feature_rules:explain",
+    "NodeConfigItem": "aliquot.core.node_config.reading:explain",
     # Cluster settings
     # Workloads
 }

@@ -14,6 +14,7 @@ COMMANDS: tuple[str, ...] = (
     # One machine
     # Files and nodes
     "check",
+    "host",
     # Clusters
     "replay",
     # Services

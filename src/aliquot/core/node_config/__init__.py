@@ -1,0 +1,1 @@
+"""`NodeConfigItem`: what the operating system of the selected nodes should look like."""

@@ -1,0 +1,161 @@
+"""The item as it is written. Field names are those of node.shturval.tech/v1beta2, with a few additions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+KIND = "NodeConfigItem"
+
+State = Literal["present", "absent"]
+
+
+class SecretRef(msgspec.Struct, frozen=True):
+    name: str
+
+
+class Repository(msgspec.Struct, frozen=True):
+    name: str
+    address: str = ""
+    description: str = ""
+    state: State = "present"
+    suite: str = "./"
+    """For apt. The default is a flat repository, as NVIDIA's are."""
+    components: tuple[str, ...] = ()
+    cacert: str = ""
+    """The certificate of the authority that signed the server's, in PEM."""
+    gpgkey: str = ""
+    """The public key that signs the repository, armoured."""
+    gpgcheck: bool | None = None
+    """Unless it is set, signatures are checked if there is a `gpgkey`."""
+    secret_ref: SecretRef | None = msgspec.field(default=None, name="secretRef")
+    """A Secret with `username` and `password`, in place of those in the address."""
+
+    @property
+    def url(self) -> str:
+        """The address without its credentials: the only form that may be shown."""
+        parts = urlsplit(self.address)
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+    @property
+    def login(self) -> tuple[str, str] | None:
+        parts = urlsplit(self.address)
+        if parts.username is None:
+            return None
+        return unquote(parts.username), unquote(parts.password or "")
+
+    @property
+    def checks_signatures(self) -> bool:
+        return bool(self.gpgkey) if self.gpgcheck is None else self.gpgcheck
+
+    def __repr__(self) -> str:
+        return f"Repository({self.name!r})"
+
+
+class Package(msgspec.Struct, frozen=True):
+    name: str
+    version: str = ""
+    """With or without epoch and release. Empty takes whatever is installed, or else the newest."""
+    state: State = "present"
+    setlock: bool | None = None
+    """Unset leaves a lock as it is."""
+
+
+class KernelArgument(msgspec.Struct, frozen=True):
+    param: str
+    value: str = ""
+    exist: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.param}={self.value}" if self.value else self.param
+
+
+class KernelModule(msgspec.Struct, frozen=True):
+    name: str
+    autoload: bool = False
+    blacklist: bool = False
+
+
+class SystemdUnit(msgspec.Struct, frozen=True):
+    name: str
+    active: bool | None = None
+    enabled: bool | None = None
+
+
+class RuntimeParameter(msgspec.Struct, frozen=True):
+    key: str
+    value: Any
+
+
+class RuntimeSection(msgspec.Struct, frozen=True):
+    path: str
+    params: tuple[RuntimeParameter, ...] = ()
+
+
+class RuntimeConfig(msgspec.Struct, frozen=True, rename="camel"):
+    config_sections: tuple[RuntimeSection, ...] = ()
+
+
+class Spec(msgspec.Struct, frozen=True):
+    priority: int = 100
+    nodeconfigselector: dict[str, str] = {}
+    repositories: tuple[Repository, ...] = ()
+    packages: tuple[Package, ...] = ()
+    kernelarguments: tuple[KernelArgument, ...] = ()
+    kernelmodules: tuple[KernelModule, ...] = ()
+    systemdunits: tuple[SystemdUnit, ...] = ()
+    runtimecfg: RuntimeConfig = RuntimeConfig()
+
+
+NAMED_LISTS = ("repositories", "packages", "kernelarguments", "kernelmodules", "systemdunits")
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    spec: Spec
+    warnings: tuple[str, ...] = ()
+
+
+def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    return all(labels.get(key) == value for key, value in selector.items())
+
+
+def for_node(items: Iterable[Item], labels: Mapping[str, str]) -> list[Item]:
+    """The items that select a node, in the order in which they apply.
+
+    Where two disagree the later one wins, and the earlier loses that entry: otherwise each would undo
+    the other on every run.
+    """
+    selected = [item for item in items if selects(item.spec.nodeconfigselector, labels)]
+    selected.sort(key=lambda item: (item.spec.priority, item.name))
+    for index in range(len(selected)):
+        for later in selected[index + 1 :]:
+            selected[index] = _yield_to(selected[index], later)
+    return selected
+
+
+def _yield_to(item: Item, later: Item) -> Item:
+    lost = []
+    kept: dict[str, Any] = {}
+    for section in NAMED_LISTS:
+        theirs = {entry.name: entry for entry in getattr(later.spec, section)}
+        entries = getattr(item.spec, section)
+        kept[section] = tuple(entry for entry in entries if theirs.get(entry.name, entry) == entry)
+        lost += [entry.name for entry in entries if entry not in kept[section]]
+    settings = {
+        (section.path, parameter.key): parameter
+        for section in later.spec.runtimecfg.config_sections
+        for parameter in section.params
+    }
+    sections = []
+    for own in item.spec.runtimecfg.config_sections:
+        params = tuple(param for param in own.params if settings.get((own.path, param.key), param) == param)
+        lost += [param.key for param in own.params if param not in params]
+        sections.append(RuntimeSection(own.path, params))
+    spec = msgspec.structs.replace(item.spec, runtimecfg=RuntimeConfig(tuple(sections)), **kept)
+    notes = tuple(f"{name} is left to {later.name}, which comes later and differs" for name in lost)
+    return replace(item, spec=spec, warnings=item.warnings + notes)

@@ -1,0 +1,159 @@
+"""The machine being set up: its files and its programs. Everything in this package goes through it."""
+
+import contextlib
+import os
+import stat
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from aliquot.core.errors import AliquotError
+from aliquot.host.root import Root
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PASSED_ON = ("HOME", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_SELINUX_LABEL = "security.selinux"
+
+
+class HostError(AliquotError):
+    """A check refused a change, or the change failed."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    root: Path
+    """Where we see its `/`."""
+    live: bool
+    """False for a tree that is not running: its files change, and nothing is loaded or restarted."""
+    sysfs: Path
+
+    @classmethod
+    def seen_at(cls, root: Path, sysfs: Path) -> "Machine":
+        """For a pod. The tree counts as live only if it is the root of PID 1, whose programs we would run."""
+        try:
+            return cls(root, root.samefile("/proc/1/root"), sysfs)
+        except OSError:
+            return cls(root, False, sysfs)
+
+    def path(self, name: str) -> Path:
+        """Where we find the machine's file `name`. Links are followed as the machine would, inside `root`."""
+        return Root(self.root) / name
+
+    def exists(self, name: str) -> bool:
+        return os.path.exists(self.path(name))  # noqa: PTH110 (never raises)
+
+    def read(self, name: str) -> str | None:
+        """The file's text, which `write` turns back into the same bytes. None if there is no such file."""
+        try:
+            return self.path(name).read_bytes().decode(errors="surrogateescape")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            hint = ": run this as root" if isinstance(error, PermissionError) else ""
+            raise HostError(f"cannot read {name}: {error.strerror}{hint}") from error
+
+    def write(self, name: str, text: str | None, mode: int = 0o644) -> None:
+        """Replaces the file in one step, or removes it for None. An old file's owner and mode are kept."""
+        path = self.path(name)
+        # Every tool that scans these folders skips a name that ends in ~.
+        staged = path.with_name(f".{path.name}.aliquot~")
+        try:
+            staged.unlink(missing_ok=True)
+            if text is None:
+                path.unlink(missing_ok=True)
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                _stage(folder, staged, text.encode(errors="surrogateescape"), path, mode)
+                staged.replace(path)
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise HostError(f"cannot write {name}: {error.strerror}") from error
+
+    def has_program(self, name: str) -> bool:
+        places = [name] if "/" in name else [f"{folder}/{name}" for folder in _SYSTEM_PATH.split(":")]
+        return any(os.access(path, os.X_OK) and path.is_file() for path in map(self.path, places))
+
+    def has_systemd(self) -> bool:
+        return self.exists("/run/systemd/system")
+
+    def attempt(
+        self, *command: str, timeout: float = 120, environment: Mapping[str, str] | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a program, with no shell. For a tree it is our own, which the caller must aim at the tree."""
+        variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        variables |= {"PATH": _SYSTEM_PATH, "LC_ALL": "C", **(environment or {})}
+        prefix: tuple[str, ...] = ()
+        if not self.live:
+            variables["SYSTEMD_OFFLINE"] = "1"
+        elif self.root != Path("/"):
+            if not Machine.seen_at(self.root, self.sysfs).live:
+                raise HostError(f"{self.root} is not the root of the running machine")
+            prefix = ("nsenter", "--target", "1", "--mount", "--net", "--uts", "--ipc", "--")
+        try:
+            return subprocess.run(
+                [*prefix, *command],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env=variables,
+                cwd="/",
+                timeout=timeout,
+                check=False,
+            )
+        except FileNotFoundError as error:
+            raise HostError(f"{error.filename} is not installed") from error
+        except subprocess.TimeoutExpired as error:
+            raise HostError(f"{command[0]} did not finish in {timeout:.0f} s") from error
+
+    def run(self, *command: str, timeout: float = 120, environment: Mapping[str, str] | None = None) -> str:
+        """As `attempt`, but gives the output and raises for a failure."""
+        result = self.attempt(*command, timeout=timeout, environment=environment)
+        if result.returncode != 0:
+            raise HostError(f"{command[0]} failed: {last_words(result)}")
+        return result.stdout
+
+    def os_release(self) -> dict[str, str]:
+        lines = (self.read("/etc/os-release") or self.read("/usr/lib/os-release") or "").splitlines()
+        pairs = (line.strip().partition("=") for line in lines if not line.lstrip().startswith("#"))
+        return {key: value.strip("\"'") for key, equals, value in pairs if equals}
+
+    def kernel_releases(self) -> list[str]:
+        """The running kernel. For a tree that does not say which it runs, those that it has, or else ours."""
+        if release := self.read("/proc/sys/kernel/osrelease"):
+            return [release.strip()]
+        installed = [folder.parent.name for folder in self.path("/lib/modules").glob("*/modules.dep")]
+        return sorted(installed) or [os.uname().release]
+
+
+def last_words(result: subprocess.CompletedProcess[str]) -> str:
+    """The end of a program's output, where it says what went wrong."""
+    lines = [*result.stdout.splitlines()[-6:], *result.stderr.splitlines()[-8:]]
+    return " / ".join(filter(None, map(str.strip, lines))) or f"status {result.returncode}"
+
+
+def _stage(folder: int, staged: Path, content: bytes, old: Path, mode: int) -> None:
+    """Where the file system allows it, the new file has no name at all until it is complete."""
+    try:
+        descriptor, nameless = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True
+    except OSError:
+        descriptor, nameless = os.open(staged, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), False
+    with open(descriptor, "wb") as file:  # noqa: PTH123
+        file.write(content)
+        file.flush()
+        if old.exists():
+            status = old.stat()
+            # A file that holds credentials stays private, whatever was there before.
+            mode = mode if mode == 0o600 else stat.S_IMODE(status.st_mode)
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+            with contextlib.suppress(OSError):
+                os.setxattr(descriptor, _SELINUX_LABEL, os.getxattr(old, _SELINUX_LABEL))
+        os.fchmod(descriptor, mode)
+        os.fsync(descriptor)
+        if nameless:
+            os.link(f"/proc/self/fd/{descriptor}", staged.name, dst_dir_fd=folder)

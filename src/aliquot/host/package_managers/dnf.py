@@ -1,0 +1,163 @@
+"""dnf and rpm."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from aliquot.core.node_config.items import Repository
+from aliquot.core.node_config.packages import newest_first, satisfies
+from aliquot.host.files import WholeFile
+from aliquot.host.kernel import HEADER
+from aliquot.host.machine import HostError, Machine, last_words
+from aliquot.host.package_managers.interface import INSTALL_TIMEOUT, Transaction
+
+# We write the plugin's list ourselves, because with --installroot the plugin writes the outer machine's.
+_LOCKS = "/etc/dnf/plugins/versionlock.list"
+_LOCK = re.compile(r"(?m)^(?:[0-9]+:)?([^#!\s]\S*)-[^-\s]+-[^-\s]+[ \t]*(?:\n|\Z)")
+_DATABASES = ("/usr/lib/sysimage/rpm", "/var/lib/rpm")
+
+
+class Dnf:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def installed(self) -> dict[str, str]:
+        return {name: newest_first(versions)[0] for name, versions in self._versions().items()}
+
+    def has_version(self, name: str, wanted: str) -> bool:
+        return any(satisfies(version, wanted) for version in self._versions().get(name, []))
+
+    def locked(self) -> set[str]:
+        return set(_LOCK.findall(self._machine.read(_LOCKS) or ""))
+
+    def set_lock(self, name: str, locked: bool) -> None:
+        text = _LOCK.sub(lambda line: "" if line[1] == name else line[0], self._machine.read(_LOCKS) or "")
+        if locked:
+            version = self.installed()[name]
+            text += "\n" if text and not text.endswith("\n") else ""
+            text += f"{name}-{version if ':' in version else f'0:{version}'}.*\n"
+        self._machine.write(_LOCKS, text)
+
+    def lock_problem(self) -> str | None:
+        if self._machine.exists("/etc/dnf/plugins/versionlock.conf"):
+            return None
+        return "a lock needs dnf 4's versionlock plugin: add python3-dnf-plugin-versionlock to the packages"
+
+    def repository_files(self, repository: Repository) -> dict[str, WholeFile]:
+        authority = f"/etc/pki/aliquot/{repository.name}.pem"
+        key = f"/etc/pki/aliquot/{repository.name}.asc"
+        user, password = repository.login or ("", "")
+        settings = {
+            "name": " ".join(repository.description.split()) or repository.name,
+            "baseurl": repository.url,
+            "enabled": "1",
+            # An outage must not stop everyone else's use of dnf. Our own runs insist.
+            "skip_if_unavailable": "1",
+            "gpgcheck": str(int(repository.checks_signatures)),
+            "gpgkey": f"file://{key}" if repository.gpgkey else "",
+            "sslcacert": authority if repository.cacert else "",
+            "username": user,
+            "password": password,
+        }
+        text = f"{HEADER}[{repository.name}]\n" + "".join(f"{k}={v}\n" for k, v in settings.items() if v)
+        return {
+            authority: WholeFile(repository.cacert or None),
+            key: WholeFile(repository.gpgkey or None),
+            f"/etc/yum.repos.d/aliquot-{repository.name}.repo": WholeFile(text, 0o600 if user else 0o644),
+        }
+
+    def refresh(self, required: Sequence[Repository]) -> None:
+        insisted = [
+            f"--setopt={each.name}.{option}"
+            for each in required
+            for option in ("skip_if_unavailable=0", "timeout=30", "retries=2")
+        ]
+        if (result := self._dnf("makecache", "--refresh", *insisted)).returncode != 0:
+            names = [each.name for each in required if f"'{each.name}'" in result.stderr]
+            what = f"the repository {names[0]} cannot be used" if names else "dnf makecache failed"
+            raise HostError(f"{what}: {last_words(result)}")
+
+    def available(self, names: Sequence[str]) -> dict[str, list[str]]:
+        query = ("repoquery", "--disableplugin=versionlock", "--queryformat", "%{name} %{evr}\n", *names)
+        if (result := self._dnf(*query)).returncode != 0:
+            raise HostError(f"dnf repoquery failed: {last_words(result)}")
+        rows = [line.split() for line in result.stdout.splitlines()]
+        return {name: [row[1] for row in rows if len(row) == 2 and row[0] == name] for name in names}
+
+    def preview(self, transaction: Transaction) -> Transaction:
+        dragged = Transaction()
+        for arguments in self._commands(transaction):
+            result = self._dnf("--assumeno", "--disableplugin=versionlock", *arguments)
+            table, summary, _ = result.stdout.partition("\nTransaction Summary")
+            if result.returncode != 0 and not summary:
+                raise HostError(f"dnf failed: {last_words(result)}")
+            for heading, rows in re.findall(r"(?m)^([A-Z][^\n:]*):\n((?: .*\n)+)", table + "\n"):
+                names = re.findall(r"(?m)^ (\S+)", rows)
+                if heading.startswith("Removing"):
+                    dragged.remove.extend(names)
+                else:
+                    dragged.install.update(dict.fromkeys(names, ""))
+        return dragged
+
+    def commit(self, transaction: Transaction) -> None:
+        for arguments in self._commands(transaction):
+            if (result := self._dnf("--assumeyes", *arguments)).returncode != 0:
+                raise HostError(f"dnf failed: {last_words(result)}")
+
+    def recover(self) -> None:
+        """rpm records a package only once it is unpacked, so running the transaction again is enough."""
+
+    def _commands(self, transaction: Transaction) -> list[list[str]]:
+        wanted = [f"{name}-{version}" if version else name for name, version in transaction.install.items()]
+        commands = []
+        if transaction.remove:
+            commands.append(["remove", "--setopt=clean_requirements_on_remove=0", *transaction.remove])
+        if wanted:
+            # What it would erase shows in the preview, where anything but NVIDIA's packages is refused.
+            commands.append(["install", "--allowerasing", "--setopt=install_weak_deps=0", *wanted])
+        return commands
+
+    def _versions(self) -> dict[str, list[str]]:
+        machine = self._machine
+        where: tuple[str, ...] = ()
+        if not machine.live:
+            database = self._tree_database() or machine.run("rpm", "--eval", "%_dbpath").strip()
+            if not machine.exists(database):
+                return {}  # Asking would create it.
+            where = ("--root", str(machine.root), "--dbpath", database)
+        fields = "%{NAME} %|EPOCH?{%{EPOCH}:}|%{VERSION}-%{RELEASE}\n"
+        versions: dict[str, list[str]] = {}
+        for line in machine.run("rpm", *where, "--query", "--all", "--queryformat", fields).splitlines():
+            name, version = line.split()
+            versions.setdefault(name, []).append(version)
+        versions.pop("gpg-pubkey", None)
+        return versions
+
+    def _tree_database(self) -> str | None:
+        return next((each for each in _DATABASES if any(self._machine.path(each).glob("*"))), None)
+
+    def _dnf(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        machine = self._machine
+        if machine.live:
+            return machine.attempt("dnf", *arguments, timeout=INSTALL_TIMEOUT)
+        options = [
+            *("--noplugins", f"--installroot={machine.root}", f"--config={os.devnull}"),
+            f"--releasever={machine.os_release().get('VERSION_ID', '0').partition('.')[0]}",
+            f"--setopt=reposdir={machine.path('/etc/yum.repos.d')}",
+        ]
+        # dnf would look for keys and certificates outside the tree.
+        for suffix, option in ((".pem", "sslcacert="), (".asc", "gpgkey=file://")):
+            files = sorted(machine.path("/etc/pki/aliquot").glob(f"*{suffix}"))
+            options += [f"--setopt={file.stem}.{option}{file}" for file in files]
+        with tempfile.TemporaryDirectory(prefix="aliquot-rpm-") as home:
+            environment = {}
+            # Our rpm may keep its database elsewhere than the tree's does.
+            if database := self._tree_database():
+                Path(home, ".rpmmacros").write_text(f"%_dbpath {database}\n")
+                environment["HOME"] = home
+            return machine.attempt(
+                "dnf", *options, *arguments, timeout=INSTALL_TIMEOUT, environment=environment
+            )

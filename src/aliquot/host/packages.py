@@ -1,0 +1,254 @@
+"""An item's repositories and packages."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from aliquot.core.documents.spelling import closest
+from aliquot.core.node_config import packages as names
+from aliquot.core.node_config.items import Package
+from aliquot.core.node_config.reading import fabric_manager_mismatch
+from aliquot.host import driver
+from aliquot.host.files import FileChange, WholeFile, whole_file_changes
+from aliquot.host.journal import PackageRecord
+from aliquot.host.machine import HostError
+from aliquot.host.package_managers import PackageManager, Transaction, package_manager
+from aliquot.host.work import Step, Work
+
+REFRESH, TRANSACTION, RELOCK = "refresh", "transaction", "relock"
+_AREA = "repository"
+
+
+def package_steps(work: Work) -> list[Step]:
+    wanted = _as_they_were(work) if work.reverting else list(work.spec.packages)
+    manager = package_manager(work.machine)
+    if manager is None:
+        if wanted or work.spec.repositories:
+            system = work.machine.os_release().get("PRETTY_NAME", "this system")
+            raise HostError(f"packages need apt or dnf, and {system} is not known to use either")
+        return []
+    files: dict[str, WholeFile] = {}
+    for repository in work.spec.repositories:
+        own = manager.repository_files(repository)
+        files |= own if repository.state == "present" else dict.fromkeys(own, WholeFile())
+    changes = whole_file_changes(work, _AREA, files)
+    added = [change for change in changes if change.after is not None and change.path in files]
+    steps = [change.step(work, partial(work.begin, REFRESH)) for change in added]
+    if wanted or added or work.pending(REFRESH) is not None:
+        steps += _Packages(work, manager, wanted, added).steps()
+    # Last, because going back to an old version may still need them.
+    steps += [change.step(work) for change in changes if change not in added]
+    return [*steps, Step("", partial(_forget, work))] if work.reverting else steps
+
+
+def _as_they_were(work: Work) -> list[Package]:
+    return [
+        Package(name, record.version or "", "present" if record.version else "absent", record.locked)
+        for name, record in work.journal.packages.items()
+        if record.items == [work.item.name]
+    ]
+
+
+def _forget(work: Work) -> None:
+    for name, record in list(work.journal.packages.items()):
+        record.items = [item for item in record.items if item != work.item.name]
+        if not record.items:
+            del work.journal.packages[name]
+    for task in (REFRESH, TRANSACTION, RELOCK):
+        work.finish(task)
+    work.save()
+
+
+@dataclass
+class _Packages:
+    work: Work
+    manager: PackageManager
+    wanted: list[Package]
+    new_files: list[FileChange]
+
+    def steps(self) -> list[Step]:
+        work, manager = self.work, self.manager
+        installed, locked = manager.installed(), manager.locked()
+        present = [package for package in self.wanted if package.state == "present"]
+        transaction = Transaction(
+            {
+                each.name: each.version
+                for each in present
+                if not (each.name in installed and names.satisfies(installed[each.name], each.version))
+                and not (each.name in installed and manager.has_version(each.name, each.version))
+            },
+            [each.name for each in self.wanted if each.state == "absent" and each.name in installed],
+        )
+        if not work.reverting:
+            self._check_versions(transaction, installed)
+        if work.may_change_driver and (purpose := self._disruption(transaction, installed)):
+            driver.require_idle(work, purpose)
+
+        steps = []
+        if transaction:
+            lines = [f"-{name} {installed[name]}" for name in transaction.remove]
+            for name, version in transaction.install.items():
+                lines += [f"-{name} {installed[name]}"] if name in installed else []
+                lines.append(f"+{name} {version}".strip())
+            counts = {"install": transaction.install, "remove": transaction.remove}
+            summary = " and ".join(f"{verb} {', '.join(each)}" for verb, each in counts.items() if each)
+            steps.append(Step(summary, partial(self._transact, transaction), "\n".join(lines)))
+        elif any(change.changes_text for change in self.new_files) or work.pending(REFRESH) is not None:
+            steps.append(Step("fetch the repositories' indexes", partial(self._transact, transaction)))
+        elif work.pending(TRANSACTION) is not None:
+            steps.append(Step("finish an interrupted installation", partial(self._transact, transaction)))
+
+        for package in present:
+            kept = package.name in locked or package.name in (work.pending(RELOCK) or [])
+            lock = kept if package.setlock is None else package.setlock
+            if lock != (package.name in locked):
+                summary = f"{'lock' if lock else 'unlock'} {package.name}"
+                steps.append(Step(summary, partial(self._set_lock, package.name, lock)))
+        if work.pending(RELOCK) is not None:
+            steps.append(Step("", partial(work.finish, RELOCK)))
+        shared = [each.name for each in self.wanted if each.name in work.journal.packages]
+        if any(work.item.name not in work.journal.packages[name].items for name in shared):
+            steps.append(Step("", partial(self._record, shared)))
+        return steps
+
+    def _check_versions(self, transaction: Transaction, installed: dict[str, str]) -> None:
+        machine = self.work.machine
+        kernels = machine.kernel_releases()
+        specs = [item.spec for item in self.work.all_items]
+        planned = {each.name: each for spec in specs for each in spec.packages}
+        future = {name: version for name, version in installed.items() if name not in planned}
+        for name, each in planned.items():
+            if each.state == "present":
+                future[name] = each.version or installed.get(name, "")
+        concerned = any(
+            names.is_driver(each) or names.is_fabric_manager(each) for each in transaction.install
+        )
+        if concerned and (problem := fabric_manager_mismatch(future)):
+            raise HostError(problem)
+        headers = {
+            f"{each.name} {each.version}".strip(): release
+            for each in self.wanted
+            if each.state == "present" and (release := names.headers_for(each.name, each.version))
+        }
+        fitting = (names.is_release_of(release, kernel) for release in headers.values() for kernel in kernels)
+        # An item may bring its own kernel, for which the module is then built.
+        brings_kernel = any(
+            name.startswith("linux-image-") and name.removeprefix("linux-image-") in headers.values()
+            for name in planned
+        )
+        if headers and not any(fitting) and not brings_kernel:
+            raise HostError(
+                f"{', '.join(headers)} does not match the running kernel {', '.join(kernels)}, so the driver "
+                "could not be built: name the headers of this kernel, or boot the other one first"
+            )
+
+    def _disruption(self, transaction: Transaction, installed: dict[str, str]) -> str | None:
+        """What of the transaction must not happen under a running GPU workload."""
+        loaded = driver.loaded_version(self.work.machine) is not None
+        if removed := list(filter(names.is_nvidia, transaction.remove)):
+            return f"remove {', '.join(removed)}"
+        changed = [
+            name
+            for name in transaction.install
+            if names.is_nvidia(name)
+            and not names.is_toolkit(name)
+            and (name in installed or (loaded and names.is_driver(name)))
+        ]
+        return f"change {', '.join(changed)}" if changed else None
+
+    def _transact(self, asked: Transaction) -> None:
+        work, manager = self.work, self.manager
+        if work.pending(TRANSACTION) is not None:
+            manager.recover()
+        installed = manager.installed()
+        try:
+            transaction, dragged = self._prepare(asked, installed)
+        except HostError:
+            self._withdraw_repositories()
+            raise
+        work.finish(REFRESH)
+        if transaction:
+            if not work.reverting:
+                self._record([*dragged.install, *dragged.remove])
+            if work.machine.live and any(map(names.is_driver, [*dragged.install, *dragged.remove])):
+                work.begin(driver.RELOAD)
+            self._commit(transaction)
+        work.finish(TRANSACTION)
+
+    def _prepare(self, asked: Transaction, installed: dict[str, str]) -> tuple[Transaction, Transaction]:
+        """Every check that needs the repositories. Gives exact versions, and all that would change."""
+        work, manager = self.work, self.manager
+        if asked.install or not asked.remove:
+            manager.refresh([each for each in work.spec.repositories if each.state == "present"])
+        if not asked:
+            return asked, asked
+        transaction = Transaction(self._resolve(asked.install), asked.remove)
+        dragged = manager.preview(transaction)
+        if others := [
+            each for each in dragged.remove if each not in asked.remove and not names.is_nvidia(each)
+        ]:
+            fix = "remove them first" if work.reverting else "list them as absent if that is meant"
+            raise HostError(f"this would also remove {', '.join(others)}: {fix}")
+        named = {*asked.install, *asked.remove}
+        if held := sorted(manager.locked() & {*dragged.install, *dragged.remove} - named):
+            raise HostError(f"this would change {', '.join(held)}, which is locked: list it in the item too")
+        if purpose := self._disruption(dragged, installed):
+            driver.require_idle(work, purpose)
+        return transaction, dragged
+
+    def _resolve(self, wanted: dict[str, str]) -> dict[str, str]:
+        offered = self.manager.available(list(wanted)) if wanted else {}
+        exact = {}
+        for name, version in wanted.items():
+            versions = names.newest_first(offered[name])
+            if not versions:
+                raise HostError(f"no repository has the package {name}")
+            matching = [each for each in versions if names.satisfies(each, version)]
+            if not matching:
+                near = closest(version, versions)
+                listed = ", ".join(dict.fromkeys([*filter(None, [near]), *versions[:8]]))
+                raise HostError(f"no repository has {name} {version}: there is {listed}")
+            exact[name] = matching[0] if version else ""
+        return exact
+
+    def _commit(self, transaction: Transaction) -> None:
+        work, manager = self.work, self.manager
+        work.begin(TRANSACTION)
+        locked = manager.locked() & {*transaction.install, *transaction.remove}
+        if locked:
+            work.begin(RELOCK, *locked)
+        for name in locked:
+            manager.set_lock(name, False)
+        try:
+            manager.commit(transaction)
+        finally:
+            for name in locked & manager.installed().keys():
+                manager.set_lock(name, True)
+            work.finish(RELOCK)
+        for name, version in transaction.install.items():
+            if not manager.has_version(name, version):
+                raise HostError(f"{name} {version} is not installed, though the package manager saw no error")
+
+    def _set_lock(self, name: str, lock: bool) -> None:
+        if lock and (problem := self.manager.lock_problem()):
+            if self.work.machine.live:
+                raise HostError(problem)
+            self.work.warnings.append(problem)
+        if not self.work.reverting:
+            self._record([name])
+        self.manager.set_lock(name, lock)
+
+    def _record(self, changing: list[str]) -> None:
+        installed, locked = self.manager.installed(), self.manager.locked()
+        for name in changing:
+            before = PackageRecord(installed.get(name), name in locked, [])
+            record = self.work.journal.packages.setdefault(name, before)
+            record.items = sorted({*record.items, self.work.item.name})
+        self.work.save()
+
+    def _withdraw_repositories(self) -> None:
+        """Nothing was installed from them, and a broken source would trouble every other user of the tool."""
+        for change in self.new_files:
+            self.work.machine.write(change.path, change.before, change.mode)
+            if change.before is None:
+                self.work.journal.files.pop(change.path, None)
+        self.work.finish(REFRESH)

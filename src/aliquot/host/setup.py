@@ -1,0 +1,160 @@
+"""Planning, applying and reverting items on one machine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from aliquot.core.node_config.credentials import redact
+from aliquot.core.node_config.items import Item, Spec
+from aliquot.core.node_config.reports import Change, ItemReport, ItemState
+from aliquot.host.driver import driver_steps
+from aliquot.host.journal import Journal, exclusive
+from aliquot.host.kernel import argument_steps, module_steps
+from aliquot.host.machine import HostError, Machine
+from aliquot.host.packages import package_steps
+from aliquot.host.runtime.steps import CDI_ITEM, end_trial, needs_cdi_item, runtime_steps
+from aliquot.host.units import unit_steps
+from aliquot.host.work import DrainNeeded, Step, Work
+
+_Area = Callable[[Work], list[Step]]
+
+# Each may need what those before it bring.
+_APPLY: tuple[_Area, ...] = (
+    package_steps,
+    argument_steps,
+    driver_steps,
+    module_steps,
+    unit_steps,
+    runtime_steps,
+)
+_REVERT: tuple[_Area, ...] = (
+    runtime_steps,
+    unit_steps,
+    module_steps,
+    argument_steps,
+    package_steps,
+    driver_steps,
+)
+
+
+@dataclass
+class Setup:
+    machine: Machine
+    unattended: bool = False
+    """For the agent: a failed item holds up no other, and a rolled-back config is not tried again."""
+    may_change_driver: bool = True
+    announce: Callable[[str, Change], None] = lambda item, change: None
+    """Called before each step."""
+    _secrets: list[str] = field(default_factory=list)
+
+    def plan(self, items: Sequence[Item], *, turn_cdi_on: bool) -> list[ItemReport]:
+        """What `apply` would do. Nothing changes, and no repository is asked."""
+        journal = Journal.load(self.machine)
+        return self._check(journal, self._with_cdi(journal, items, turn_cdi_on), _APPLY)
+
+    def apply(self, items: Sequence[Item], *, turn_cdi_on: bool) -> list[ItemReport]:
+        with exclusive(self.machine):
+            journal = self._open_journal()
+            return self._carry_out(journal, self._with_cdi(journal, items, turn_cdi_on), _APPLY)
+
+    def revert(self, names: Sequence[str]) -> list[ItemReport]:
+        """Takes back what the named items did. CDI goes back to what it was with the last item."""
+        with exclusive(self.machine):
+            journal = self._open_journal()
+            known = journal.items()
+            names = [name for name in reversed(names) if name in known]
+            if known - {*names} == {CDI_ITEM.name}:
+                names.append(CDI_ITEM.name)
+            reports = self._carry_out(journal, [Item(name, Spec()) for name in names], _REVERT)
+            journal.remove_if_empty(self.machine)
+            return reports
+
+    def _open_journal(self) -> Journal:
+        journal = Journal.load(self.machine)
+        if journal.trial and self.machine.live:
+            self.announce(journal.trial.item, Change("finish an interrupted change of the runtime's config"))
+            end_trial(self.machine, journal)
+        return journal
+
+    def _with_cdi(self, journal: Journal, items: Sequence[Item], turn_cdi_on: bool) -> list[Item]:
+        logins = (each.login for item in items for each in item.spec.repositories if each.login)
+        # A token may stand where the user name does.
+        self._secrets = [password or user for user, password in logins]
+        try:
+            needed = turn_cdi_on and needs_cdi_item(self.machine, journal, list(items))
+        except HostError:
+            needed = True  # So that it is reported as that item's failure.
+        return [*items, CDI_ITEM] if needed else list(items)
+
+    def _work(self, journal: Journal, item: Item, items: list[Item], areas: tuple[_Area, ...]) -> Work:
+        return Work(
+            self.machine,
+            journal,
+            item,
+            items,
+            reverting=areas == _REVERT,
+            may_change_driver=self.may_change_driver,
+            retry_rejected=not self.unattended,
+        )
+
+    def _check(self, journal: Journal, items: list[Item], areas: tuple[_Area, ...]) -> list[ItemReport]:
+        reports = []
+        packages_to_come = False
+        for item in items:
+            work, report = self._work(journal, item, items, areas), ItemReport(item.name)
+            work.packages_to_come = packages_to_come
+            try:
+                for area in areas:
+                    steps = [step for step in area(work) if step.summary]
+                    report.changes += map(self._shown, steps)
+                    if area == package_steps and steps:
+                        work.packages_to_come = packages_to_come = True
+            except HostError as error:
+                self._conclude(report, work, error)
+            else:
+                self._conclude(report, work, None)
+                report.state = ItemState.PENDING if report.changes else report.state
+            reports.append(report)
+        return reports
+
+    def _carry_out(self, journal: Journal, items: list[Item], areas: tuple[_Area, ...]) -> list[ItemReport]:
+        reports = self._check(journal, items, areas)
+        for report in reports:
+            report.changes = []
+        for index, item in enumerate(items):
+            failed = [report.name for report in reports if report.state == ItemState.FAILED]
+            if failed and not self.unattended:
+                if reports[index].state == ItemState.PENDING:
+                    reports[index].message = f"not tried, because {failed[0]} failed"
+            elif item.name not in failed:
+                reports[index] = self._run(self._work(journal, item, items, areas), areas)
+        return reports
+
+    def _run(self, work: Work, areas: tuple[_Area, ...]) -> ItemReport:
+        report = ItemReport(work.item.name)
+        try:
+            for area in areas:
+                for step in area(work):
+                    if step.summary:
+                        self.announce(work.item.name, self._shown(step))
+                    step.run()
+                    report.changes += [self._shown(step)] if step.summary else []
+        except HostError as error:
+            self._conclude(report, work, error)
+        else:
+            self._conclude(report, work, None)
+        return report
+
+    def _shown(self, step: Step) -> Change:
+        return Change(step.summary, redact(step.diff))
+
+    def _conclude(self, report: ItemReport, work: Work, error: HostError | None) -> None:
+        warnings = dict.fromkeys([*work.item.warnings, *work.warnings])
+        report.warnings = [redact(warning) for warning in warnings]
+        if error is not None:
+            report.state = ItemState.WAITING_FOR_DRAIN if isinstance(error, DrainNeeded) else ItemState.FAILED
+            report.message = redact(str(error), self._secrets)
+        elif work.reboot_reasons:
+            report.state = ItemState.REBOOT_REQUIRED
+            report.message = f"reboot {', and '.join(work.reboot_reasons)}"
+        else:
+            report.state = ItemState.REVERTED if work.reverting else ItemState.APPLIED

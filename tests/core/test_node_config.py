@@ -1,0 +1,121 @@
+import msgspec
+import pytest
+
+from aliquot.core.documents import Document
+from aliquot.core.errors import InputError
+from aliquot.core.node_config import packages
+from aliquot.core.node_config.items import for_node
+from aliquot.core.node_config.reading import explain
+from tests.node_config import CRI, default_runtime, item, manifest, runtimecfg
+
+
+def test_every_placeholder_is_named():
+    with pytest.raises(InputError, match="<токен>, <mirror>, <VERSION>"):
+        item(
+            repositories=[{"name": "r", "address": "https://user:<токен>@<mirror>/rpm"}],
+            packages=[{"name": "nvidia-driver", "version": "<VERSION>"}],
+        )
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"packages": [{"name": "--purge"}]}, "refused"),
+        ({"packages": [{"name": "containerd-"}]}, "refused"),
+        ({"packages": [{"name": "gcc", "version": "1; true"}]}, "refused"),
+        ({"packages": [{"name": "gcc"}, {"name": "gcc", "state": "absent"}]}, "listed twice"),
+        ({"packages": [{"name": "gcc", "state": "presnt"}]}, "did you mean 'present'"),
+        ({"nodeConfigSelector": {"a": "b"}}, "did you mean 'nodeconfigselector'"),
+        ({"kernelarguments": [{"param": "a", "value": "$(true)"}]}, "refused"),
+        ({"kernelarguments": [{"param": "a", "value": "b\n"}]}, "refused"),
+        ({"kernelmodules": [{"name": "../x", "blacklist": True}]}, "refused"),
+        ({"kernelmodules": [{"name": "x", "blacklist": True, "autoload": True}]}, "not both"),
+        ({"systemdunits": [{"name": "*", "active": False}]}, "refused"),
+        ({"repositories": [{"name": "../r", "address": "https://m"}]}, "refused"),
+        ({"repositories": [{"name": "r", "address": "https://m/\nTrusted: yes"}]}, "one http"),
+        ({"repositories": [{"name": "r", "address": "https://u:a%0Ab@m"}]}, "control character"),
+        ({"repositories": [{"name": "r", "address": "https://m", "gpgkey": "https://m/key"}]}, "text itself"),
+        ({"runtimecfg": runtimecfg({"a]\n[b": {"k": 1}})}, "not a TOML table name"),
+        ({"runtimecfg": runtimecfg({"plugins.io.containerd.grpc.v1.cri": {"k": 1}})}, "double quotes"),
+        ({"runtimecfg": runtimecfg({CRI: {"k": None}})}, "needs a value"),
+    ],
+)
+def test_mistakes_are_refused(spec, message):
+    with pytest.raises(InputError, match=message):
+        item(**spec)
+
+
+def test_fabric_manager_must_match_the_driver():
+    with pytest.raises(InputError, match=r"is 530\.30\.02 but nvidia-driver is 530\.41\.03"):
+        item(
+            packages=[
+                {"name": "nvidia-driver", "version": "3:530.41.03-1.el8"},
+                {"name": "nvidia-fabric-manager", "version": "530.30.02"},
+            ]
+        )
+
+
+@pytest.mark.parametrize(
+    "repositories",
+    [
+        [{"name": "r", "address": "https://user:hunter2/x@mirror/rpm"}],
+        [{"name": "r", "address": "user:hunter2@mirror/rpm"}],
+        ["https://user:hunter2@mirror/rpm"],
+        [f"https://user:hunter2{'x' * 80}@mirror/rpm"],
+    ],
+)
+def test_errors_hold_no_credentials(repositories):
+    with pytest.raises(InputError) as error:
+        item(repositories=repositories)
+    assert "hunter2" not in str(error.value)
+
+
+def test_check_shows_no_credentials_and_warns_of_the_default_runtime():
+    repository = {"name": "r", "address": "https://user:hunter2@mirror/rpm"}
+    document = Document.of(manifest(repositories=[repository], runtimecfg=default_runtime()), "items")
+    meaning = explain(document)
+    assert "Repository r: https://mirror/rpm" in meaning.summary
+    assert b"hunter2" not in msgspec.json.encode(meaning)
+    assert "accept-nvidia-visible-devices-envvar-when-unprivileged" in document.warnings[-1]
+
+
+def test_items_apply_by_priority_and_the_later_one_wins():
+    late = item("a", priority=20, packages=[{"name": "x", "version": "2"}])
+    early = item("b", priority=10, packages=[{"name": "x", "version": "1"}, {"name": "y"}])
+    elsewhere = item("c", nodeconfigselector={"zone": "west"})
+    first, second = for_node([late, early, elsewhere], {"zone": "east"})
+    assert [package.name for package in first.spec.packages] == ["y"]
+    assert first.warnings == ("x is left to a, which comes later and differs",)
+    assert second == late
+
+
+@pytest.mark.parametrize(
+    ("version", "wanted", "same"),
+    [
+        ("3:570.86.15-1.el8", "570.86.15", True),
+        ("3:570.86.15-1.el8", "570.86.15-1.el8", True),
+        ("3:570.86.15-1.el8", "2:570.86.15", False),
+        ("570.86.15-1", "570.86.1", False),
+        ("1.18.0~rc.4-1", "1.18.0", False),
+        ("1.18.0~rc.4-1", "1.18.0~rc.4", True),
+    ],
+)
+def test_versions_may_leave_out_epoch_and_release(version, wanted, same):
+    assert packages.satisfies(version, wanted) == same
+
+
+def test_version_order():
+    ordered = ["1:1.0-1", "1.18.0.1-1", "1.18.0-10", "1.18.0-9", "1.18.0~rc.4-1", "1.9-1"]
+    assert packages.newest_first(sorted(ordered)) == ordered
+
+
+def test_which_packages_bring_a_driver():
+    drivers = [
+        "nvidia-driver",
+        "nvidia-driver-570-server-open",
+        "dkms-nvidia",
+        "kmod-nvidia-open-dkms",
+        "nvidia-open",
+    ]
+    others = ["nvidia-container-toolkit", "nvidia-fabric-manager", "nvidia-modprobe", "gcc"]
+    assert list(filter(packages.is_driver, drivers + others)) == drivers
