@@ -12,6 +12,7 @@ from aliquot.core.errors import AliquotError
 # does not pay for gRPC and the Kubernetes client.
 COMMANDS: tuple[str, ...] = (
     # One machine
+    "sim",
     # Files and nodes
     "check",
     "host",

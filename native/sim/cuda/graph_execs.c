@@ -1,0 +1,192 @@
+// Running graphs. Their nodes run one after another, also where branches could overlap.
+// An allocation node has its address from the start, and takes memory at upload or launch, from
+// a reserve for each device that shrinks only when it is trimmed.
+#include "driver.h"
+
+struct step {
+  CUgraphNodeType type;
+  struct work work;
+  struct buffer *buffer;
+};
+
+struct CUgraphExec_st {
+  struct object object;
+  unsigned long long flags;
+  struct step *steps;
+  size_t count;
+  struct position last_launch;
+};
+
+static struct reserve {
+  uint64_t size, highest, live;
+  struct position last_use;
+} reserves[MAX_GPUS];
+
+CUresult graph_memory_reserve(CUdevice device, uint64_t size, struct buffer **buffer) {
+  REQUIRE(device_exists(device) && size, INVALID_VALUE);
+  REQUIRE(*buffer = buffer_map(GRAPH_OWNED, size, device, NULL), OUT_OF_MEMORY);
+  (*buffer)->references = 1;
+  return CUDA_SUCCESS;
+}
+
+// Queued work may still use a buffer that nothing names any more, so those are swept up later.
+void graph_memory_release(struct buffer *buffer) { buffer->references--; }
+
+static void sweep(CUdevice device) {
+  if (engine_busy_streams(device)) return;
+  EACH(struct buffer *, buffer, BUFFER)
+    if (buffer->kind == GRAPH_OWNED && buffer->device == device && !buffer->references && !buffer->live) buffer_unmap(buffer);
+}
+
+void graph_memory_free(struct buffer *buffer) {
+  if (buffer->live) reserves[buffer->device].live -= buffer->size;
+  buffer->live = false;
+}
+
+static void flatten(CUgraphExec exec, CUgraph graph) {
+  for (size_t i = 0; i < graph->count; i++) {
+    CUgraphNode member = graph->nodes[i];
+    if (member->child) flatten(exec, member->child);
+    if (member->buffer) member->buffer->references++;
+    exec->steps = resized(exec->steps, (exec->count + 1) * sizeof *exec->steps);
+    exec->steps[exec->count++] = (struct step){member->type, member->work, member->buffer};
+  }
+}
+
+static void drop_steps(CUgraphExec exec) {
+  for (size_t i = 0; i < exec->count; i++)
+    if (exec->steps[i].buffer) graph_memory_release(exec->steps[i].buffer);
+  free(exec->steps);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *result, CUgraph graph, unsigned long long flags) {
+  ENTER_CONTEXT();
+  REQUIRE(result && is_a(GRAPH, graph), INVALID_VALUE);
+  *result = object_new(GRAPH_EXEC, sizeof **result, NULL);
+  (*result)->flags = flags;
+  flatten(*result, graph);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiate_v2(CUgraphExec *result, CUgraph graph, UNUSED CUgraphNode *culprit, UNUSED char *log,
+                               UNUSED size_t log_size) {
+  return cuGraphInstantiateWithFlags(result, graph, 0);
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *result, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size) {
+  return cuGraphInstantiate_v2(result, graph, culprit, log, log_size);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec exec) {
+  ENTER();
+  REQUIRE(is_a(GRAPH_EXEC, exec), INVALID_VALUE);
+  drop_steps(exec);
+  object_free(exec);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecUpdate_v2(CUgraphExec exec, CUgraph graph, CUgraphExecUpdateResultInfo *outcome) {
+  ENTER();
+  REQUIRE(is_a(GRAPH_EXEC, exec) && is_a(GRAPH, graph) && outcome, INVALID_VALUE);
+  struct CUgraphExec_st updated = *exec;
+  updated.steps = NULL;
+  updated.count = 0;
+  flatten(&updated, graph);
+  bool alike = updated.count == exec->count;
+  for (size_t i = 0; alike && i < exec->count; i++) alike = updated.steps[i].type == exec->steps[i].type;
+  drop_steps(alike ? exec : &updated);
+  if (alike) *exec = updated;
+  *outcome = (CUgraphExecUpdateResultInfo){.result = alike ? CU_GRAPH_EXEC_UPDATE_SUCCESS : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED};
+  return alike ? CUDA_SUCCESS : CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+}
+
+// The most that the device's graphs hold at any step of this one.
+static uint64_t peak_of(CUgraphExec exec, CUdevice device) {
+  uint64_t held = reserves[device].live, peak = 0;
+  for (struct step *step = exec->steps; step < exec->steps + exec->count; step++) {
+    if (!step->buffer || step->buffer->device != device) continue;
+    if (step->type == CU_GRAPH_NODE_TYPE_MEM_FREE) held -= MIN(held, step->buffer->size);
+    else if (!step->buffer->live) held += step->buffer->size;
+    peak = MAX(peak, held);
+  }
+  return peak;
+}
+
+static CUresult upload(CUgraphExec exec, CUstream stream) {
+  REQUIRE(is_a(GRAPH_EXEC, exec), INVALID_VALUE);
+  if (stream->capture) return capture_refuse(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  TRY(capture_check_legacy_use(stream));
+  for (CUdevice device = 0; device_exists(device); device++) {
+    struct reserve *reserve = &reserves[device];
+    uint64_t needed = round_up(peak_of(exec, device), POOL_STEP);
+    if (needed <= reserve->size) continue;
+    TRY(device_charge(device, needed - reserve->size));
+    reserve->size = needed;
+    reserve->highest = MAX(reserve->highest, needed);
+  }
+  return CUDA_SUCCESS;
+}
+
+WITH_PER_THREAD_TWIN(cuGraphUpload, _ptsz, (CUgraphExec exec, CUstream handle), exec, handle) {
+  ENTER_STREAM(handle);
+  return upload(exec, stream);
+}
+
+WITH_PER_THREAD_TWIN(cuGraphInstantiateWithParams, _ptsz,
+                     (CUgraphExec *result, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *parameters),
+                     result, graph, parameters) {
+  REQUIRE(parameters, INVALID_VALUE);
+  CUresult status = cuGraphInstantiateWithFlags(result, graph, parameters->flags);
+  if (!status && parameters->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD)
+    if ((status = cuGraphUpload_body(default_stream, *result, parameters->hUploadStream))) cuGraphExecDestroy(*result);
+  parameters->result_out = status ? CUDA_GRAPH_INSTANTIATE_ERROR : CUDA_GRAPH_INSTANTIATE_SUCCESS;
+  return status;
+}
+
+WITH_PER_THREAD_TWIN(cuGraphLaunch, _ptsz, (CUgraphExec exec, CUstream handle), exec, handle) {
+  ENTER_STREAM(handle);
+  TRY(upload(exec, stream));
+  struct step *end = exec->steps + exec->count;
+  if (!(exec->flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH))
+    for (struct step *step = exec->steps; step < end; step++)
+      REQUIRE(step->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC || !step->buffer->live, INVALID_VALUE);
+  stream_order(stream);
+  // An executable graph never runs twice at once.
+  engine_enqueue(stream, &(struct work){.kind = WAIT_FOR_STREAM, .position = exec->last_launch});
+  for (struct step *step = exec->steps; step < end; step++)
+    if (step->work.kind != NO_WORK) engine_enqueue(stream, &step->work);
+  exec->last_launch = stream_end(stream);
+  for (struct step *step = exec->steps; step < end; step++) {
+    if (!step->buffer) continue;
+    struct reserve *reserve = &reserves[step->buffer->device];
+    reserve->last_use = exec->last_launch;
+    graph_memory_free(step->buffer);
+    step->buffer->live = step->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
+    if (step->buffer->live) reserve->live += step->buffer->size;
+  }
+  engine_wait_for_room(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+  ENTER();
+  REQUIRE(device_exists(device), INVALID_DEVICE);
+  struct reserve *reserve = &reserves[device];
+  uint64_t keep = round_up(reserve->live, POOL_STEP);
+  if (engine_has_reached(reserve->last_use) && keep < reserve->size) {
+    device_credit(device, reserve->size - keep);
+    reserve->size = keep;
+  }
+  sweep(device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute attribute, void *value) {
+  ENTER();
+  REQUIRE(device_exists(device), INVALID_DEVICE);
+  REQUIRE(value && (unsigned)attribute <= CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH, INVALID_VALUE);
+  // Memory counts as used for as long as it is set aside for a graph, even between launches.
+  bool current = attribute == CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT || attribute == CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT;
+  *(cuuint64_t *)value = current ? reserves[device].size : reserves[device].highest;
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,99 @@
+"""`aliquot sim`"""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from aliquot.core.errors import AliquotError, InputError
+from aliquot.sim.node import DRIVER_VERSION, SimulatedNode
+from aliquot.sim.profiles import PROFILES
+from aliquot.sim.session import become, remove_after_exit
+from aliquot.sim.state import STATE_PATH
+
+_FAULTS = "xid:GPU:NUMBER, lost:GPU, hang, host-pids, fabric-down or none"
+_PARTS = ("hardware", "files", "loaded")
+
+
+def _switch(node: SimulatedNode, fault: str) -> None:
+    match fault.split(":"):
+        case ["xid", gpu, xid] if gpu.isdecimal() and xid.isdecimal() and len(xid) < 5:
+            node.raise_xid(int(gpu), int(xid))
+        case ["lost", gpu] if gpu.isdecimal():
+            node.lose_gpu(int(gpu))
+        case ["hang"]:
+            node.hang()
+        case ["host-pids"]:
+            node.show_host_pids()
+        case ["fabric-down"]:
+            node.stop_fabric()
+        case ["none"]:
+            node.heal()
+        case _:
+            raise InputError(f"{fault!r} is not a fault: give {_FAULTS}")
+
+
+def _lay_out(
+    node: SimulatedNode, gpus: str | None, nvswitch: bool, version: str, only: tuple[str, ...]
+) -> None:
+    if not only and (node.root / STATE_PATH).exists():
+        # The node is in use, perhaps by a command in another terminal, so it is only compared.
+        if gpus:
+            node.add_hardware(gpus)
+        return
+    parts = only or _PARTS
+    if "hardware" in parts and (gpus or not node.cards()):
+        node.add_hardware(gpus or "1xT4", nvswitch=nvswitch)
+    if "files" in parts:
+        node.install_driver(version)
+    if "loaded" in parts:
+        node.load_driver(version)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--gpus", metavar="2xT4", help=f"Default 1xT4. Cards: {', '.join(PROFILES)}.")
+@click.option("--nvswitch", is_flag=True, help="Join the GPUs through an NVSwitch.")
+@click.option("--driver-version", default=DRIVER_VERSION, show_default=True)
+@click.option(
+    "--root",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep the node in this folder, or use the one that is there. COMMAND is then optional.",
+)
+@click.option(
+    "--only",
+    type=click.Choice(_PARTS),
+    multiple=True,
+    help="Lay out only the PCI tree, the driver's files, or what loading the driver creates.",
+)
+@click.option("--fault", "faults", multiple=True, metavar="FAULT", help=f"{_FAULTS}.")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[--] COMMAND...")
+def command(
+    gpus: str | None,
+    nvswitch: bool,
+    driver_version: str,
+    root: Path | None,
+    only: tuple[str, ...],
+    faults: tuple[str, ...],
+    words: tuple[str, ...],
+) -> None:
+    """Run a command on a simulated GPU node.
+
+    For example: aliquot sim --gpus 2xT4 -- aliquot run --memory 4Gi -- nvidia-smi
+    """
+    if root is None:
+        if not words:
+            raise InputError("there is nothing to run: try `aliquot sim --gpus 2xT4 -- nvidia-smi`")
+        root = Path(tempfile.mkdtemp(prefix="aliquot-sim-"))
+        remove_after_exit(root)
+        root.chmod(0o755)
+    node = SimulatedNode(root)
+    if words and ":" in str(node.root):
+        raise InputError(f"{node.root} has a colon, which the loader's search path cannot hold: use another")
+    try:
+        _lay_out(node, gpus, nvswitch, driver_version, only)
+        for fault in faults:
+            _switch(node, fault)
+    except OSError as error:
+        raise AliquotError(f"cannot lay out a simulated node in {root}: {error}") from error
+    if words:
+        become(node, words)
