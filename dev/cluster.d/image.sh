@@ -5,6 +5,7 @@
 # edited since then goes on top as one small layer, which takes seconds.
 
 IMAGE=localhost/aliquot:dev
+BASE_PACKAGES=python3-venv,ca-certificates,libstdc++6
 
 oci() { python3 "$SELF.d/oci.py" "$@"; }
 
@@ -33,7 +34,7 @@ cmd_image() { # NAME DIR [CMD...]
 
 make_base() { # DIR: Debian with Python, standing in for the Containerfile's default base
   # shellcheck disable=SC2016  # mmdebstrap passes the root as $1
-  mmdebstrap --quiet --variant=essential --include=python3-venv,ca-certificates --skip=check/empty \
+  mmdebstrap --quiet --variant=essential --include="$BASE_PACKAGES" --skip=check/empty \
     --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' --dpkgopt=force-unsafe-io \
     --aptopt='APT::Sandbox::User "root"' --aptopt='Acquire::Retries "3"' \
     --setup-hook='apt-config dump | grep -i "^Acquire::https\?::Proxy" >"$1/etc/apt/apt.conf.d/proxy" || true' \
@@ -49,7 +50,7 @@ source_digest() {
 
 build_image() { # DIR
   local dir=$1 base container index bundle=/etc/ssl/certs/ca-certificates.crt
-  base=$CACHE/base-$(debian_release)
+  base=$CACHE/base-$(debian_release)-$(sha256sum <<<"$BASE_PACKAGES" | cut -c1-12)
   once "$base" make_base "$base"
   local buildah=(buildah --root "$dir/storage" --runroot "$dir/runroot" --storage-driver overlay)
   container=$("${buildah[@]}" from scratch)
@@ -76,7 +77,7 @@ build_image() { # DIR
 
 image_folder() {
   ! is_unpacked || { echo "$RUN/host-image"; return; }
-  echo "$CACHE/image-$({ cat "$REPO/deploy/Containerfile"; sed -n '/^dependencies/,/^]/p' "$REPO/pyproject.toml"; } |
+  echo "$CACHE/image-$({ echo "$BASE_PACKAGES"; cat "$REPO/deploy/Containerfile"; sed -n '/^dependencies/,/^]/p' "$REPO/pyproject.toml"; } |
     sha256sum | cut -c1-12)"
 }
 
