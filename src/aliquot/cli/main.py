@@ -14,11 +14,13 @@ COMMANDS: tuple[str, ...] = (
     # One machine
     "sim",
     # Files and nodes
+    "labels",
     "check",
     "host",
     # Clusters
     "replay",
     # Services
+    "agent",
     "controller",
 )
 

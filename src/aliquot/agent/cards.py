@@ -1,0 +1,72 @@
+"""Each GPU as it stands now, and the device lists that follow from that. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aliquot.agent.holders import Holder
+from aliquot.core.config import SharingRule
+from aliquot.core.gpunode import Offer
+from aliquot.core.gpus import GPU
+from aliquot.core.offers import device_ids
+from aliquot.core.quantities import MIB
+from aliquot.core.requests import GPUS
+from aliquot.kubelet.device_plugin import Device
+
+
+@dataclass(frozen=True)
+class Card:
+    gpu: GPU
+    rule: SharingRule
+    holders: tuple[Holder, ...] = ()
+    problem: str = ""
+    """Why it is not healthy."""
+    ungranted_mib: int = 0
+
+    @property
+    def memory_mib(self) -> int | None:
+        """What grants can add up to."""
+        return None if self.gpu.usable_memory is None else self.gpu.usable_memory // MIB
+
+    @property
+    def in_the_way(self) -> list[Holder]:
+        """Holders from an earlier config that the present one would wrong, or whose use it cannot see."""
+        fractional = self.rule.offer is Offer.FRACTIONAL
+        return [
+            holder
+            for holder in self.holders
+            if holder.by_grant != fractional
+            or (self.rule.offer is Offer.WHOLE and holder.assignment.resource != self.rule.resource)
+        ]
+
+    @property
+    def offered(self) -> bool:
+        return self.rule.offer is not Offer.NONE and not self.problem and not self.in_the_way
+
+
+def pod_names(holders: Sequence[Holder]) -> str:
+    return ", ".join(sorted({holder.pod.name for holder in holders}))
+
+
+def device_lists(cards: Sequence[Card], holders: Sequence[Holder]) -> dict[str, list[Device]]:
+    """By resource. One that pods still hold stays, if need be empty, so that their containers can restart."""
+    lists: dict[str, list[Device]] = {each.assignment.resource: [] for each in holders if _is_ours(each)}
+    for card in cards:
+        if card.rule.offer in (Offer.WHOLE, Offer.TIME_SLICING):
+            ids = device_ids(card.gpu.uuid, card.rule)
+            devices = lists.setdefault(card.rule.resource, [])
+            devices += [Device(each, card.offered, card.gpu.numa_node) for each in ids]
+    if fractional := [card for card in cards if card.rule.offer is Offer.FRACTIONAL]:
+        lists[GPUS] = _slots(fractional)
+    return lists
+
+
+def _is_ours(holder: Holder) -> bool:
+    return any(name.startswith("aliquot.dev/") for name in holder.assignment.cdi_devices)
+
+
+def _slots(cards: Sequence[Card]) -> list[Device]:
+    """Slots belong to no GPU. Only their number matters, which must leave room for every grant that fits."""
+    stranded = sum(len(card.holders) for card in cards if not card.offered)
+    healthy = sum(card.rule.replicas for card in cards if card.offered)
+    total = sum(card.rule.replicas for card in cards)
+    return [Device(f"slot-{n}", n < healthy + (stranded if healthy else 0)) for n in range(total)]

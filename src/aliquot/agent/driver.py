@@ -1,0 +1,218 @@
+"""Keeping in touch with the driver, which may be absent, broken, hung or about to be replaced."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from aliquot.agent.settings import RUN_FOLDER, Settings
+from aliquot.gpu import device_files
+from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
+from aliquot.gpu.nvml import DriverMismatchError, NoDriverError, NVMLError
+from aliquot.gpu.nvml_process import NVMLProcess, end_process
+from aliquot.gpu.probe import ProbeFailure, probe
+from aliquot.gpu.survey import Inventory, Reading, take_inventory, take_reading, watch_xids
+
+log = logging.getLogger(__name__)
+
+READ_SECONDS = 2.0
+REVIEW_SECONDS = 30.0
+_INSTALL = "install the NVIDIA driver on the node, by a NodeConfigItem, or with driver.enabled in the policy"
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    remedy: str = ""
+
+
+class Driver:
+    def __init__(self, settings: Settings, on_change: Callable[[], object]) -> None:
+        self.nvml = NVMLProcess()
+        self.problem: Problem | None = Problem("looking for the driver")
+        self.files: DriverFiles | None = None
+        self.inventory: Inventory | None = None
+        """The last one taken. It outlasts a failure, so that device IDs and labels stay."""
+        self.reading = Reading()
+        self.unwatched: list[str] = []
+        """The GPUs that report no XIDs."""
+        self.on_reading: list[Callable[[Reading], object]] = []
+        self.on_replaced: list[Callable[[], object]] = []
+        """Called when what was learnt through the driver no longer holds."""
+        self.looked = asyncio.Event()
+        """Set once the first attempt has ended, in whichever way."""
+        self._settings = settings
+        self._host = settings.host
+        self._on_change = on_change
+        self._holds: dict[str, str] = {}
+        self._wake = asyncio.Event()
+        self._let_go = asyncio.Event()
+        self._probes: set[asyncio.Task[ProbeFailure | None]] = set()
+        self._environment: dict[str, str] = {}
+        self._review_at = 0.0
+
+    def withdraw(self, holder: str, reason: str) -> None:
+        """Stop offering the GPUs and let go of the driver, until `release(holder)`."""
+        if self._holds.get(holder) != reason:
+            self._holds[holder] = reason
+            self._set_problem(Problem(reason))
+            self._wake.set()
+
+    async def hold(self, holder: str, reason: str) -> None:
+        """Like `withdraw`, and returns once no process of ours has the driver open."""
+        self.withdraw(holder, reason)
+        await self._let_go.wait()
+
+    def release(self, holder: str) -> None:
+        if self._holds.pop(holder, None) is not None:
+            self._wake.set()
+
+    def files_are_there(self) -> bool:
+        """If not, they are looked for again at once."""
+        files = self.files
+        paths = [*files.libraries.values(), *files.files.values(), *files.sockets.values()] if files else []
+        if there := all((self._host.folder / path.relative_to("/")).exists() for path in paths):
+            return there
+        self._review_at = 0
+        self._wake.set()
+        return False
+
+    async def probe(self, uuid: str) -> ProbeFailure | None:
+        assert self.files is not None
+        library = self.files.libraries.get(CUDA_LIBRARY)
+        if library is None:
+            return ProbeFailure(f"the driver has no {CUDA_LIBRARY}: its compute package is not installed")
+        task = asyncio.create_task(probe(uuid, self._host / library, self._environment))
+        self._probes.add(task)
+        task.add_done_callback(self._probes.discard)
+        return await task
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                await self._step()
+                self.looked.set()
+                self._on_change()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), READ_SECONDS)
+        finally:
+            await self._close()
+
+    async def _step(self) -> None:
+        if self._holds:
+            self._set_problem(Problem("; ".join(self._holds.values())))
+            await self._close()
+            self._announce_replaced()
+            self._let_go.set()
+            return
+        self._let_go.clear()
+        try:
+            problem = await self._read()
+        except NVMLError as error:
+            await self._close()
+            problem = Problem(str(error), self._remedy(error))
+        if not self._holds:
+            self._set_problem(problem)
+
+    async def _read(self) -> Problem | None:
+        if not self.nvml.running or time.monotonic() >= self._review_at:
+            self._review_at = time.monotonic() + REVIEW_SECONDS
+            files = await asyncio.to_thread(
+                find_driver, self._host, self._settings.sysfs, self._settings.driver_root
+            )
+            if files is None:
+                await self._close()
+                return Problem("no NVIDIA driver is installed", _INSTALL)
+            replaced = self.files is not None and files.libraries != self.files.libraries
+            self.files = files
+            if replaced:
+                self._announce_replaced()
+            # A GPU that has been reset answers only in a new session.
+            doubtful = self.reading.problems or (self.inventory and self.inventory.lost)
+            if replaced or doubtful or not self.nvml.running:
+                await self._open(files)
+        assert self.inventory is not None
+        uuids = [gpu.uuid for gpu in self.inventory.gpus]
+        self.reading = await self.nvml.call(take_reading, uuids, len(self.unwatched) < len(uuids))
+        for listener in self.on_reading:
+            listener(self.reading)
+        if not uuids:
+            await self._close()
+            return Problem("the driver is loaded and finds no GPU", "look for NVRM lines in the kernel's log")
+        return None
+
+    async def _open(self, files: DriverFiles) -> None:
+        self._environment = self._link_libraries(files)
+        await self._load_unified_memory(files)
+        self._make_device_files(None)
+        sysfs = self._host / self._settings.sysfs
+        await self.nvml.start(self._host / files.libraries[NVML_LIBRARY], sysfs, self._environment)
+        inventory = await self.nvml.call(take_inventory)
+        self._make_device_files(inventory)
+        self.unwatched = await self.nvml.call(watch_xids, [gpu.uuid for gpu in inventory.gpus])
+        # A lost GPU cannot say who it is, but we may remember.
+        found = {gpu.uuid for gpu in inventory.gpus}
+        known = self.inventory.gpus if self.inventory else ()
+        lost = [gpu for gpu in known if gpu.index in inventory.lost and gpu.uuid not in found]
+        self.inventory = replace(inventory, gpus=(*sorted([*inventory.gpus, *lost], key=lambda g: g.index),))
+
+    async def _close(self) -> None:
+        for task in (probes := list(self._probes)):
+            task.cancel()
+        await asyncio.gather(*probes, return_exceptions=True)
+        await self.nvml.stop()
+        self.reading = Reading()
+
+    def _link_libraries(self, files: DriverFiles) -> dict[str, str]:
+        """The environment of our children. They get the host's driver, and not the C library beside it."""
+        folder = self._host / f"{RUN_FOLDER}/driver-links"
+        folder.mkdir(parents=True, exist_ok=True)
+        for link in folder.iterdir():
+            link.unlink()
+        for name, path in files.libraries.items():
+            if "/" not in name:
+                (folder / name).symlink_to(self._host / path)
+        search = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
+        return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(search)}
+
+    async def _load_unified_memory(self, files: DriverFiles) -> None:
+        """CUDA needs this module, which a host loads only when a program of its own first uses CUDA."""
+        majors = device_files.loaded_majors(self._host)
+        if "nvidia" in majors and "nvidia-uvm" not in majors:
+            with suppress(OSError):
+                process = await asyncio.create_subprocess_exec(
+                    "chroot", self._host / files.root, "modprobe", "nvidia-uvm"
+                )
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(process.wait(), REVIEW_SECONDS)
+                await end_process(process)
+
+    def _make_device_files(self, inventory: Inventory | None) -> None:
+        device_files.create_device_files(self._host, inventory.gpus if inventory else ())
+        with suppress(OSError):
+            if self._host.folder != Path("/") and self._host.folder.samefile("/proc/1/root"):
+                device_files.copy_device_files(self._host)
+
+    def _remedy(self, error: NVMLError) -> str:
+        if isinstance(error, DriverMismatchError):
+            return "drain the node, and reload the nvidia module or reboot"
+        if not isinstance(error, NoDriverError):
+            return "look for NVRM lines in the kernel's log, and reboot the node if it lasts"
+        if (self._host / f"{self._settings.sysfs}/module/nouveau").exists():
+            return "nouveau has the GPUs: blacklist that module and reboot"
+        return "run `modprobe nvidia` on the node, and see the kernel's log if that fails"
+
+    def _announce_replaced(self) -> None:
+        for listener in self.on_replaced:
+            listener()
+
+    def _set_problem(self, problem: Problem | None) -> None:
+        if problem != self.problem:
+            log.info("driver: %s", problem.message if problem else "working")
+            self.problem = problem
+            self._on_change()

@@ -1,0 +1,105 @@
+"""Who holds which GPU: the kubelet's assignments, joined with the pods that still live."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from aliquot.core.errors import InputError
+from aliquot.core.labels import NVIDIA
+from aliquot.core.offers import gpu_of
+from aliquot.core.pod_grants import PodGrant, read_grant
+from aliquot.core.pods import Pod, read_pod
+from aliquot.gpu.cdi import TICKET_KIND
+from aliquot.kube.kinds import PODS, Object
+from aliquot.kubelet.checkpoint import Assignment
+
+_STATIC_POD_UID = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True)
+class GPUPod:
+    """A pod of this node that asks for GPUs and has not finished."""
+
+    pod: Pod
+    container_ids: dict[str, str]
+    """The runtime's ID of each running container, by name."""
+    grant: PodGrant | None
+    grant_error: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.pod.metadata.namespace}/{self.pod.metadata.name}"
+
+    @property
+    def reference(self) -> Object:
+        return PODS.reference(self.pod.metadata.name, self.pod.metadata.namespace, self.pod.metadata.uid)
+
+
+def read_gpu_pod(obj: Object) -> GPUPod | None:
+    pod = read_pod(obj)
+    asked = (name for container in pod.all_containers for name in container.resources.limits)
+    if pod.finished or not any(name.startswith(NVIDIA) for name in asked):
+        return None
+    status = obj.get("status") or {}
+    container_ids = {
+        each["name"]: each.get("containerID", "").rpartition("/")[2]
+        for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+        if "running" in each.get("state", {})
+    }
+    try:
+        return GPUPod(pod, container_ids, read_grant(pod))
+    except InputError as error:
+        return GPUPod(pod, container_ids, None, str(error))
+
+
+def by_kubelet_uid(pods: Collection[GPUPod]) -> dict[str, GPUPod]:
+    """The kubelet knows a static pod by another UID than its copy in the API server has."""
+    static = {uid: each for each in pods if (uid := each.pod.metadata.annotations.get(_STATIC_POD_UID))}
+    return static | {each.pod.metadata.uid: each for each in pods}
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A container that the kubelet has given devices."""
+
+    pod: GPUPod
+    assignment: Assignment
+    gpus: tuple[str, ...]
+    """Empty while it waits for its grant."""
+    by_grant: bool
+    """Whether its GPUs come from a grant, its device IDs being mere slots."""
+
+    @property
+    def container(self) -> str:
+        return self.assignment.container
+
+    @property
+    def running(self) -> bool:
+        return self.container in self.pod.container_ids
+
+    @property
+    def ticket(self) -> str | None:
+        return ticket_of(self.assignment)
+
+    @property
+    def tenant(self) -> str:
+        return f"{self.pod.pod.metadata.uid}_{self.container}"
+
+
+def ticket_of(assignment: Assignment) -> str | None:
+    parts = (name.partition("=") for name in assignment.cdi_devices)
+    return next((ticket for kind, _, ticket in parts if kind == TICKET_KIND), None)
+
+
+def find_holders(
+    assignments: Iterable[Assignment], pods: Collection[GPUPod], uuids: Collection[str]
+) -> list[Holder]:
+    living = by_kubelet_uid(pods)
+    holders = []
+    for assignment in assignments:
+        pod = living.get(assignment.pod_uid)
+        if pod is None or not assignment.resource.startswith(NVIDIA):
+            continue
+        named = tuple(uuid for uuid in uuids if uuid in map(gpu_of, assignment.device_ids))
+        granted = pod.grant.containers.get(assignment.container, ()) if pod.grant else ()
+        holders.append(Holder(pod, assignment, named or tuple(gpu.uuid for gpu in granted), not named))
+    return holders

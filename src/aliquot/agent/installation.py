@@ -1,0 +1,44 @@
+"""Putting our native files on the host, where the runtime and containers can reach them."""
+
+import hashlib
+import logging
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from aliquot.agent.settings import LIB_FOLDER
+from aliquot.core.libraries import LOADER_CACHE_HOOK
+from aliquot.host.root import Root, replace_file
+
+log = logging.getLogger(__name__)
+
+_CONTAINER_FILE = b"system_u:object_r:container_file_t:s0\0"
+
+
+def install(host: Root, name: str, content: bytes) -> str:
+    """Returns the path on the host. It depends on the content, so a file that is in use never changes."""
+    path = f"{LIB_FOLDER}/native/{hashlib.sha256(content).hexdigest()[:16]}/{name}"
+    replace_file(host / path, content, 0o755)
+    return path
+
+
+def install_cache_hook(host: Root) -> str | None:
+    """None where it cannot run, because a hook that fails to start would stop every container."""
+    try:
+        path = install(host, LOADER_CACHE_HOOK.name, LOADER_CACHE_HOOK.read_bytes())
+        subprocess.run([host / path], check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("`ldconfig -p` will not list the driver in containers: %s", error)
+        return None
+    has_glibc = any(
+        (host / folder).is_dir() and any((host / folder).glob("ld-linux*")) for folder in ("/lib64", "/lib")
+    )
+    return path if has_glibc else None
+
+
+def open_to_containers(path: Path) -> None:
+    """Under SELinux a container may only touch files of its own type. Elsewhere this does nothing."""
+    with suppress(OSError):
+        if os.getxattr(path, "security.selinux") != _CONTAINER_FILE:
+            os.setxattr(path, "security.selinux", _CONTAINER_FILE)

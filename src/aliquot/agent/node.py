@@ -1,0 +1,268 @@
+"""The agent's one decision loop: from what is known now to what is offered and reported."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from aiohttp import web
+
+from aliquot.agent import readiness
+from aliquot.agent.cards import Card, device_lists, pod_names
+from aliquot.agent.configs import ConfigChoice
+from aliquot.agent.driver import Driver, Problem
+from aliquot.agent.health import Health
+from aliquot.agent.holders import Holder, find_holders, read_gpu_pod
+from aliquot.agent.installation import install_cache_hook
+from aliquot.agent.machine import MachineWatch
+from aliquot.agent.report import Notice, Report, Reporter
+from aliquot.agent.resources import Resources
+from aliquot.agent.settings import Settings
+from aliquot.agent.usage import Usage
+from aliquot.core import labels
+from aliquot.core.config import SharingRule
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpunode import GPUNodeStatus, Offer, StageState
+from aliquot.core.offers import assign_rules
+from aliquot.gpu import cdi
+from aliquot.gpu.device_files import device_files_of, shared_device_files
+from aliquot.kube.client import Client, Selection
+from aliquot.kube.events import Events
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import CONFIG_MAPS, NODE_FEATURE_RULES, NODES, PODS
+from aliquot.kube.ownership import Ownership
+from aliquot.kube.policies import Policies
+from aliquot.kube.reconciler import Reconciler
+from aliquot.kubelet.checkpoint import Assignment, CheckpointError, read_assignments
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], Coroutine[Any, Any, None]]
+
+_SOON_SECONDS = 0.5
+
+
+class Agent:
+    """A further part of the agent is a function that takes this and adds to its first five attributes."""
+
+    def __init__(self, client: Client, namespace: str, settings: Settings) -> None:
+        self.app = web.Application()
+        self.works: list[Work] = []
+        """An exception in any ends the process."""
+        self.needs: list[asyncio.Event] = []
+        """The first pass waits for these, so that a restart takes back nothing that is still true."""
+        self.extra_labels: dict[str, dict[str, str]] = {}
+        self.notes: dict[str, list[str]] = {}
+        """Both by the name of the part, which calls `wake` after a change."""
+
+        self.client = client
+        self.namespace = namespace
+        self.settings = settings
+        self.events = Events(client, "aliquot-agent", settings.node)
+        self.reconciler = Reconciler("node", self._reconcile, longest_wait=2)
+        self.passed_once = asyncio.Event()
+        self.cards: list[Card] = []
+        self.holders: list[Holder] = []
+        self.status: GPUNodeStatus | None = None
+
+        self.policies = Policies(client)
+        self.ownership = Ownership(client, NODE_FEATURE_RULES)
+        self.pods = Informer(client, PODS, read_gpu_pod, Selection(fields=f"spec.nodeName={settings.node}"))
+        self._config_maps = Informer(
+            client, CONFIG_MAPS, lambda obj: dict(obj.get("data") or {}), Selection(namespace=namespace)
+        )
+        self.reporter = Reporter(client, self.events, settings.node)
+        self.machine = MachineWatch(settings, self.wake)
+        self.driver = Driver(settings, self.wake)
+        self.health = Health(settings, self.driver, self.wake)
+        self.usage = Usage()
+        self.choice = ConfigChoice(settings.host, namespace)
+        self.resources = Resources(settings.plugin_folder, self._prepare)
+        self._specs = cdi.SpecFolder(settings.host)
+        self._cache_hook = install_cache_hook(settings.host)
+        self._assignments: list[Assignment] = []
+        self._checkpoint_error: CheckpointError | None = None
+        self._faulted: set[str] = set()
+
+        self.policies.on_change(self.wake)
+        self.ownership.on_change(self.wake)
+        for informer in (self.pods, self._config_maps, self.reporter.nodes, self.reporter.gpu_nodes):
+            informer.on_change(lambda *_: self.wake())
+            self.works.append(informer.run)
+            self.needs.append(informer.synced)
+        self.works += [self.policies.run, self.ownership.run, self.reporter.reconciler.run, self.driver.run]
+        self.works += [self.machine.follow_hardware, self.machine.follow_runtime, self._run]
+        self.needs += [self.machine.looked, self.driver.looked]
+
+    def wake(self) -> None:
+        self.reconciler.wake()
+
+    async def _run(self) -> None:
+        await self.policies.wait_synced()
+        await self.ownership.wait_synced()
+        for event in self.needs:
+            await event.wait()
+        try:
+            await self.reconciler.run()
+        finally:
+            await self.resources.close()
+
+    async def _reconcile(self, _: str) -> float | None:
+        self._pass()
+        self.passed_once.set()
+        return _SOON_SECONDS if self.resources.problem else None
+
+    def _pass(self) -> None:
+        """Never waits, so that the kubelet's calls always meet one consistent state."""
+        node, inventory = self.reporter.node, self.driver.inventory
+        gpus = inventory.gpus if inventory else ()
+        if node.labels.get(f"{labels.NVIDIA}gpu.deploy.operands") == "false":
+            self.driver.withdraw("operands", f"the node is labelled {labels.NVIDIA}gpu.deploy.operands=false")
+        else:
+            self.driver.release("operands")
+        self.choice.follow(self.policies.active, node.labels, self._config_maps.items)
+        rules, warnings = assign_rules(self.choice.config, gpus)
+
+        self._read_checkpoint()
+        self.holders = find_holders(self._assignments, self.pods.items.values(), [gpu.uuid for gpu in gpus])
+        self.usage.update(self.driver.reading.processes, self.holders)
+        booked = {uuid for holder in self.holders if holder.running for uuid in holder.gpus}
+        self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
+        self.cards = list(self._cards(rules))
+        self._write_gpu_spec()
+
+        self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
+        self.resources.links = inventory.links if inventory else {}
+        self.resources.offer({} if self._switched_off() else device_lists(self.cards, self.holders))
+
+        notes = [*(warnings if gpus else ()), *self._notes()]
+        listed = readiness.stages(self._stage_problems())
+        status = readiness.node_status(listed, inventory, self.cards, self.choice.in_use, notes)
+        self._announce(status)
+        self.status = status
+        self.reporter.report(self._report(status, rules))
+
+    def _read_checkpoint(self) -> None:
+        try:
+            self._assignments, self._checkpoint_error = read_assignments(self.settings.plugin_folder), None
+        except CheckpointError as error:
+            self._checkpoint_error = error
+
+    def _cards(self, rules: dict[str, SharingRule]) -> Iterator[Card]:
+        blocked = self.driver.problem or self.machine.runtime_problem
+        for gpu in self.driver.inventory.gpus if self.driver.inventory else ():
+            rule = rules[gpu.uuid]
+            holders = tuple(holder for holder in self.holders if gpu.uuid in holder.gpus)
+            if fault := self.health.fault(gpu.uuid):
+                problem = f"{fault.reason}; held by {pod_names(holders)}" if holders else fault.reason
+            elif blocked:
+                problem = blocked.message
+            else:
+                problem = "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
+            # Only grants are sized by it, and elsewhere every change would be a write for nothing.
+            ungranted = self.usage.ungranted_mib(gpu.uuid) if rule.offer is Offer.FRACTIONAL else 0
+            yield Card(gpu, rule, holders, problem, ungranted)
+
+    def _device_files(self) -> dict[str, list[str]]:
+        host, sysfs = self.settings.host, self.settings.sysfs
+        return {card.gpu.uuid: device_files_of(card.gpu, host, sysfs) for card in self.cards}
+
+    def _write_gpu_spec(self) -> None:
+        if self.driver.files is not None and self.driver.problem is None:
+            shared = shared_device_files(self.settings.host)
+            self._specs.write_gpus(
+                cdi.gpu_spec(self.driver.files, shared, self._device_files(), self._cache_hook)
+            )
+
+    def _switched_off(self) -> str | None:
+        label = f"{labels.NVIDIA}gpu.deploy.device-plugin"
+        if (value := self.reporter.node.labels.get(label, "true")) != "true":
+            return f"the node is labelled {label}={value}"
+        if self.policies.active.value("devicePlugin.enabled") is False:
+            return "the policy has devicePlugin.enabled: false"
+        return None
+
+    def _stage_problems(self) -> dict[str, Problem | None]:
+        problems = {"driver": self.driver.problem, "runtime": self.machine.runtime_problem}
+        faults = [self.health.fault(card.gpu.uuid) for card in self.cards]
+        fabric = readiness.fabric_problem(filter(None, faults)) if all(faults) else None
+        if fabric or any(device.is_nvswitch for device in self.machine.hardware.pci):
+            problems["fabric"] = fabric
+        problems["cuda"] = readiness.cuda_problem(self.cards)
+        if reason := self._switched_off():
+            problems["plugin"] = Problem(f"switched off: {reason}", "change that to offer this node's GPUs")
+        else:
+            allocatable = self.reporter.node.allocatable
+            problems["plugin"] = readiness.plugin_problem(self.resources.problem, self.cards, allocatable)
+        return problems
+
+    def _notes(self) -> Iterator[str]:
+        if inventory := self.driver.inventory:
+            known = {gpu.index for gpu in inventory.gpus}
+            yield from (reason for index, reason in inventory.lost.items() if index not in known)
+        if self.driver.unwatched and not self.driver.reading.problems:
+            yield f"the driver reports no XIDs for {', '.join(self.driver.unwatched)}"
+        if self._checkpoint_error:
+            yield str(self._checkpoint_error)
+        if self._cache_hook is None:
+            yield "`ldconfig -p` does not list the driver in containers: our hook cannot run on this host"
+        if self.ownership.is_foreign(NODE_FEATURE_RULES):
+            yield f"{labels.NFD}* labels are left to Node Feature Discovery"
+        if self.policies.is_foreign:
+            yield f"{labels.NVIDIA}* labels are left to the GPU Operator"
+        for notes in self.notes.values():
+            yield from notes
+
+    def _report(self, status: GPUNodeStatus, rules: dict[str, SharingRule]) -> Report:
+        hardware, inventory, node = self.machine.hardware, self.driver.inventory, self.reporter.node
+        wanted = dict(hardware.labels)
+        has_gpus = labels.GPU_PRESENT in wanted or bool(self.cards)
+        described = has_gpus and self.policies.active.value("gfd.enabled") is not False
+        if described and inventory and inventory.gpus:
+            wanted |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
+            wanted |= labels.gpu_labels(inventory.gpus, rules, hardware.pci, hardware.product)
+        elif described:
+            # The driver may only be away for a moment, and pods select on these.
+            kept = (key for key in node.owned_labels if key.startswith(labels.NVIDIA) and key in node.labels)
+            wanted = {key: node.labels[key] for key in kept} | wanted
+        for extra in self.extra_labels.values():
+            wanted |= extra
+        foreign = {
+            labels.NFD: self.ownership.is_foreign(NODE_FEATURE_RULES),
+            labels.NVIDIA: self.policies.is_foreign,
+        }
+        return Report(
+            wanted,
+            status if has_gpus else None,
+            stamped=described and bool(self.cards) and self.choice.config.timestamp_label,
+            left_alone=tuple(prefix for prefix, theirs in foreign.items() if theirs),
+        )
+
+    def _announce(self, status: GPUNodeStatus) -> None:
+        node, before = NODES.reference(self.settings.node), self.status
+        if status.config.error and status.config.error != (before and before.config.error):
+            message = f"{status.config.error} (the last good config stays in use)"
+            self.reporter.notify(Notice(node, "InvalidGPUConfig", message))
+        failed = next((stage for stage in status.stages if stage.state is StageState.FAILED), None)
+        if failed and self.cards and failed != (before and before.failed_stage):
+            message = "; ".join(filter(None, [f"{failed.name}: {failed.message}", failed.remedy]))
+            self.reporter.notify(Notice(node, "GPUsNotReady", message))
+        for card in self.cards:
+            uuid, name = card.gpu.uuid, f"GPU {card.gpu.index} ({card.gpu.uuid})"
+            if self.health.fault(uuid) and uuid not in self._faulted:
+                self._faulted.add(uuid)
+                for about in (node, *(holder.pod.reference for holder in card.holders)):
+                    self.reporter.notify(
+                        Notice(about, "GPUUnhealthy", f"{name} is unhealthy: {card.problem}")
+                    )
+            elif self.health.passed(uuid) and uuid in self._faulted:
+                self._faulted.remove(uuid)
+                self.reporter.notify(Notice(node, "GPURecovered", f"{name} passed the CUDA probe", False))
+
+    async def _prepare(self, resource: str, ids: list[str]) -> None:
+        """A container had better wait than start without a working driver."""
+        if problem := self.driver.problem or self.machine.runtime_problem:
+            raise AliquotError(f"the node's GPUs are not ready: {problem.message}")
+        if not self.driver.files_are_there():
+            raise AliquotError("the driver's files have changed, and are being looked for")
+        self._write_gpu_spec()

@@ -1,0 +1,123 @@
+"""The stages on the way to ready, and the status that reports them. Pure."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from aliquot.agent.cards import Card, pod_names
+from aliquot.agent.driver import Problem
+from aliquot.agent.health import Fault
+from aliquot.core.gpunode import ConfigInUse, GPUNodeStatus, Offer, OfferedGPU, Stage, StageState
+from aliquot.core.offers import link_score
+from aliquot.gpu.survey import Inventory
+
+UNPROBED = "waiting for the CUDA probe"
+_SYSTEM_NOT_READY = 802
+
+
+class Pending(Problem):
+    """Not a failure: the stage only takes a moment longer."""
+
+
+def fabric_problem(faults: Iterable[Fault]) -> Problem | None:
+    """CUDA itself refuses to start on a GPU that has not joined its NVSwitch fabric."""
+    if any(fault.probe_status == _SYSTEM_NOT_READY for fault in faults):
+        remedy = "start nvidia-fabricmanager, in exactly the driver's version, and read its log"
+        return Problem("the NVSwitch fabric is not up (CUDA error 802)", remedy)
+    return None
+
+
+def cuda_problem(cards: Sequence[Card]) -> Problem | None:
+    """One working GPU is enough: the others' faults are their own."""
+    cards = [card for card in cards if card.rule.offer is not Offer.NONE]
+    if not cards:
+        return Problem("every GPU is in MIG mode", "turn it off with `nvidia-smi -mig 0`")
+    if not all(card.problem for card in cards):
+        return None
+    if any(card.problem == UNPROBED for card in cards):
+        return Pending(UNPROBED)
+    remedy = "look for NVRM lines in the kernel's log; reset the GPU or reboot if it lasts"
+    return Problem(f"no GPU is healthy; GPU {cards[0].gpu.index}: {cards[0].problem}", remedy)
+
+
+def plugin_problem(
+    problem: str | None, cards: Sequence[Card], allocatable: Collection[str]
+) -> Problem | None:
+    if problem and problem.startswith("another"):
+        return Problem(problem, "remove the other plugin from this node")
+    if problem and "kubelet.sock" in problem:
+        return Problem(problem, "start the kubelet, or set the chart's kubelet folder to its --root-dir")
+    if problem:
+        return Pending(problem)
+    if missing := {card.rule.resource for card in cards if card.offered} - set(allocatable):
+        return Pending(f"waiting for the kubelet to advertise {', '.join(sorted(missing))}")
+    return None
+
+
+def stages(problems: Mapping[str, Problem | None]) -> tuple[Stage, ...]:
+    """`problems` is by stage, in order."""
+    listed: list[Stage] = []
+    for name, problem in problems.items():
+        if listed and listed[-1].state is not StageState.PASSED:
+            listed.append(Stage(name=name, state=StageState.WAITING))
+        elif problem is None:
+            listed.append(Stage(name=name, state=StageState.PASSED))
+        else:
+            state = StageState.WAITING if isinstance(problem, Pending) else StageState.FAILED
+            listed.append(Stage(name=name, state=state, message=problem.message, remedy=problem.remedy))
+    return tuple(listed)
+
+
+def node_status(
+    listed: tuple[Stage, ...],
+    inventory: Inventory | None,
+    cards: Sequence[Card],
+    config: ConfigInUse,
+    notes: Iterable[str],
+) -> GPUNodeStatus:
+    stopped = next((stage for stage in listed if stage.state is not StageState.PASSED), None)
+    return GPUNodeStatus(
+        ready=stopped is None,
+        summary=f"{stopped.name}: {stopped.message}" if stopped else _summary(cards),
+        driver_version=inventory.driver_version if inventory else "",
+        cuda_version="{}.{}".format(*inventory.cuda_version) if inventory else "",
+        gpus=tuple(_offered_gpu(card, inventory) for card in cards if inventory),
+        stages=listed,
+        config=config,
+        notes=tuple(notes),
+    )
+
+
+def _summary(cards: Sequence[Card]) -> str:
+    kinds = [f"{card.gpu.name} {card.rule.offer}" for card in cards]
+    parts = [f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)]
+    if unhealthy := sum(bool(card.problem) for card in cards):
+        parts.append(f"{unhealthy} unhealthy")
+    return ", ".join(parts)
+
+
+def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
+    gpu, problem = card.gpu, card.problem
+    if not problem and gpu.mig_enabled:
+        problem = "it is in MIG mode, and MIG devices are not offered"
+    elif not problem and card.in_the_way:
+        problem = f"it is offered as {card.rule.offer} once these have ended: {pod_names(card.in_the_way)}"
+    links = {
+        other: link_score(link)
+        for pair, link in inventory.links.items()
+        if gpu.uuid in pair
+        for other in pair
+    }
+    return OfferedGPU(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        model=gpu.name,
+        healthy=not card.problem,
+        offer=Offer.NONE if card.in_the_way else card.rule.offer,
+        resource=card.rule.resource,
+        replicas=card.rule.replicas,
+        memory_mib=card.memory_mib,
+        ungranted_mib=card.ungranted_mib,
+        numa_node=gpu.numa_node,
+        pci_address=gpu.pci_address,
+        problem=problem,
+        links={other: score for other, score in sorted(links.items()) if other != gpu.uuid},
+    )

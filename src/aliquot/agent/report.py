@@ -1,0 +1,111 @@
+"""Telling the API server what the node has: labels, the GPUNode and events. Nothing unchanged is sent."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aliquot.core.gpunode import GPUNodeStatus, read_status
+from aliquot.core.labels import NVIDIA, OWNED_ANNOTATION, TIMESTAMP, label_changes
+from aliquot.kube.client import Client, Selection
+from aliquot.kube.events import Events
+from aliquot.kube.gpunodes import publish_status
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import GPU_NODES, NODES, Object
+from aliquot.kube.reconciler import Reconciler
+
+
+@dataclass(frozen=True)
+class NodeObject:
+    """What we need of our Node. Its heartbeats change none of this."""
+
+    uid: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    owned_labels: tuple[str, ...] = ()
+    allocatable: frozenset[str] = frozenset()
+    """NVIDIA's resources of which the node has any."""
+
+
+def read_node(obj: Object) -> NodeObject:
+    metadata = obj["metadata"]
+    owned = (metadata.get("annotations") or {}).get(OWNED_ANNOTATION, "")
+    amounts = obj.get("status", {}).get("allocatable") or {}
+    allocatable = frozenset(name for name in amounts if name.startswith(NVIDIA) and amounts[name] != "0")
+    return NodeObject(
+        metadata["uid"], metadata.get("labels") or {}, (*filter(None, owned.split(",")),), allocatable
+    )
+
+
+class Notice(NamedTuple):
+    about: Object
+    reason: str
+    message: str
+    warning: bool = True
+
+
+@dataclass(frozen=True)
+class Report:
+    labels: dict[str, str]
+    status: GPUNodeStatus | None
+    """None on a node that has no GPU."""
+    stamped: bool = False
+    """Whether the labels carry the time of their last change."""
+    left_alone: tuple[str, ...] = ()
+    """The prefixes of the labels that another operator has taken over."""
+
+
+class Reporter:
+    """It has a loop of its own, so that the kubelet is served while the API server is away."""
+
+    def __init__(self, client: Client, events: Events, name: str) -> None:
+        ours = Selection(fields=f"metadata.name={name}")
+        self.nodes = Informer(client, NODES, read_node, ours)
+        self.gpu_nodes = Informer(client, GPU_NODES, read_status, ours)
+        self.reconciler = Reconciler("report", self._reconcile, longest_wait=5)
+        self._client = client
+        self._events = events
+        self._name = name
+        self._report: Report | None = None
+        self._notices: list[Notice] = []
+        self.nodes.on_change(lambda *_: self.reconciler.wake())
+        self.gpu_nodes.on_change(lambda *_: self.reconciler.wake())
+
+    @property
+    def node(self) -> NodeObject:
+        return self.nodes.items.get(self._name) or NodeObject()
+
+    def report(self, report: Report) -> None:
+        if report != self._report:
+            self._report = report
+            self.reconciler.wake()
+
+    def notify(self, notice: Notice) -> None:
+        if notice not in self._notices:
+            self._notices.append(notice)
+            self.reconciler.wake()
+
+    async def _reconcile(self, _: str) -> None:
+        report, node = self._report, self.node
+        if report is None or not node.uid:
+            return
+        await self._write_labels(report, node)
+        published = self.gpu_nodes.items.get(self._name)
+        if report.status is None and published is not None:
+            report = Report(report.labels, GPUNodeStatus(ready=False, summary="no NVIDIA GPU"))
+        if report.status is not None and report.status != published:
+            await publish_status(self._client, self._name, node.uid, report.status)
+        while self._notices:
+            about, reason, message, warning = self._notices.pop(0)
+            await (self._events.warning if warning else self._events.normal)(about, reason, message)
+
+    async def _write_labels(self, report: Report, node: NodeObject) -> None:
+        wanted = {key: value for key, value in report.labels.items() if not key.startswith(report.left_alone)}
+        owned = [key for key in node.owned_labels if not key.startswith(report.left_alone)]
+        if report.stamped and not TIMESTAMP.startswith(report.left_alone):
+            same = all(node.labels.get(key) == wanted[key] for key in wanted if key.startswith(NVIDIA))
+            wanted[TIMESTAMP] = (same and node.labels.get(TIMESTAMP)) or str(int(time.time()))
+        changes, keys = label_changes(node.labels, owned, wanted)
+        if changes or tuple(keys) != node.owned_labels:
+            metadata = {"labels": changes, "annotations": {OWNED_ANNOTATION: ",".join(keys) or None}}
+            patched = await self._client.patch(NODES, self._name, {"metadata": metadata})
+            # The watch brings the same a moment later. Until then an old view would stamp them again.
+            self.nodes.items[self._name] = read_node(patched)

@@ -1,0 +1,95 @@
+"""The node's resources as the kubelet sees them, and the answers to its questions."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from aliquot.agent.cards import Card
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpunode import Offer
+from aliquot.core.offers import Links, gpu_of, prefer_replicas, prefer_whole
+from aliquot.gpu import cdi
+from aliquot.kubelet.device_plugin import Device, DevicePlugin
+
+
+def new_ticket(replicas: int = 0) -> str:
+    """Random, so that a runtime's stale cache can never resolve it to an earlier container's grant.
+
+    It ends in the replicas that the GPU had, or 0 for a slot, so that a later config cannot resize it.
+    """
+    return f"{secrets.token_hex(16)}-{replicas}"
+
+
+def replicas_of(ticket: str) -> int:
+    return int(ticket.rpartition("-")[2])
+
+
+class Resources:
+    """Allocation asks neither the driver nor the API server, so a fault in either fails no pod."""
+
+    def __init__(self, folder: Path, prepare: Callable[[str, list[str]], Awaitable[None]]) -> None:
+        self.cards: Sequence[Card] = ()
+        self.links: Links = {}
+        self.packed = False
+        self._folder = folder
+        self._prepare = prepare
+        self._devices: dict[str, list[Device]] = {}
+        self._plugins: dict[str, tuple[DevicePlugin, asyncio.Task[None]]] = {}
+
+    @property
+    def problem(self) -> str | None:
+        return next((plugin.problem for plugin, _ in self._plugins.values() if plugin.problem), None)
+
+    def offer(self, devices: dict[str, list[Device]]) -> None:
+        self._devices = devices
+        for resource, (_, task) in list(self._plugins.items()):
+            if resource not in devices or task.done():
+                del self._plugins[resource]
+                if not task.cancel():
+                    task.result()
+        for resource, listed in devices.items():
+            if resource not in self._plugins:
+                plugin = DevicePlugin(self._folder, resource, self)
+                self._plugins[resource] = plugin, asyncio.create_task(plugin.run())
+            self._plugins[resource][0].offer(listed)
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._plugins.values()]
+        self.offer({})
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def prefer(self, resource: str, available: list[str], required: list[str], count: int) -> list[str]:
+        cards = self._cards_of(resource)
+        load = {card.gpu.uuid: len(card.holders) for card in cards}
+        if all(card.rule.offer is Offer.WHOLE for card in cards):
+            return prefer_whole(sorted(available), required, count, load, self.links)
+        if any(card.rule.offer is Offer.FRACTIONAL for card in cards):
+            return []
+        # In a burst the kubelet's list is ahead of ours.
+        free = [gpu_of(device) for device in available]
+        for card in cards:
+            load[card.gpu.uuid] = max(load[card.gpu.uuid], card.rule.replicas - free.count(card.gpu.uuid))
+        return prefer_replicas(available, required, count, load, self.packed)
+
+    async def allocate(self, resource: str, ids: list[str]) -> list[str]:
+        cards = self._cards_of(resource)
+        if unknown := set(ids) - {device.id for device in self._devices.get(resource, ())}:
+            raise AliquotError(f"this node no longer offers {min(unknown)} as {resource}: recreate the pod")
+        slots = any(card.rule.offer is Offer.FRACTIONAL for card in cards)
+        chosen = cards if slots else [card for card in cards if card.gpu.uuid in map(gpu_of, ids)]
+        if len(ids) > 1 and any(card.rule.one_per_container for card in chosen):
+            raise AliquotError(
+                f"a container may ask for 1 of {resource} on this node, not {len(ids)}: "
+                "its config sets failRequestsGreaterThanOne"
+            )
+        if slots or any(card.rule.enforce for card in chosen):
+            ticket = new_ticket(0 if slots else max(card.rule.replicas for card in chosen))
+            return [cdi.DRIVER_ONLY, f"{cdi.TICKET_KIND}={ticket}"]
+        return [f"{cdi.GPU_KIND}={card.gpu.uuid}" for card in chosen]
+
+    async def prepare(self, resource: str, ids: list[str]) -> None:
+        await self._prepare(resource, ids)
+
+    def _cards_of(self, resource: str) -> list[Card]:
+        return [card for card in self.cards if card.rule.resource == resource]

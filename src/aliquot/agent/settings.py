@@ -1,0 +1,32 @@
+"""What the agent is told when it starts."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aliquot.host.root import Root
+
+RUN_FOLDER = "/run/aliquot"
+"""On the host's tmpfs: it outlives the agent, and is empty after a reboot."""
+LIB_FOLDER = "/var/lib/aliquot"
+"""On the host's disk, where programs may run and a reboot changes nothing."""
+
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+"""A program's own mistakes, which say nothing about the GPU."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Paths that are text are the host's own."""
+
+    node: str
+    host: Root = field(default_factory=Root)
+    kubelet_folder: str = "/var/lib/kubelet"
+    sysfs: str = "/sys"
+    driver_root: str | None = None
+    quiet_seconds: float = 30
+    ignored_xids: frozenset[int] = APPLICATION_XIDS
+    evict_on_excess: bool = False
+
+    @property
+    def plugin_folder(self) -> Path:
+        return self.host / f"{self.kubelet_folder}/device-plugins"

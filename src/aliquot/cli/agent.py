@@ -1,0 +1,57 @@
+"""`aliquot agent`."""
+
+from pathlib import Path
+
+import click
+
+from aliquot.agent.main import run_agent
+from aliquot.agent.settings import APPLICATION_XIDS, Settings
+from aliquot.cli.service import run_service
+from aliquot.host.root import Root
+
+
+def _xids(_context: click.Context, _option: click.Parameter, text: str) -> frozenset[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isascii() and word.isdigit() for word in words):
+        raise click.BadParameter(f"{text!r} is not a list of XIDs: write numbers with commas between")
+    return APPLICATION_XIDS | frozenset(map(int, words))
+
+
+@click.command("agent", context_settings={"auto_envvar_prefix": "ALIQUOT", "show_default": True})
+@click.option("--node", envvar="NODE_NAME", required=True, help="This node's name in the cluster.")
+@click.option("--namespace", envvar="POD_NAMESPACE", help="The release's namespace. Default: our own.")
+@click.option(
+    "--host-root",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default="/host",
+    help="Where the host's / is mounted. The other paths are the host's own.",
+)
+@click.option("--kubelet-dir", default=Settings.kubelet_folder, help="The kubelet's --root-dir.")
+@click.option("--sysfs", default=Settings.sysfs, help="Where sysfs is mounted.")
+@click.option("--driver-root", help="Where the driver is installed. Default: / or /run/nvidia/driver.")
+@click.option(
+    "--quiet-seconds",
+    type=click.FloatRange(min=0),
+    default=Settings.quiet_seconds,
+    help="How long a faulty GPU must stay quiet before it is probed.",
+)
+@click.option("--ignore-xids", default="", callback=_xids, help="Further XIDs that are no fault of a GPU.")
+@click.option("--evict-on-excess", is_flag=True, help="Evict a pod that stays above its memory grant.")
+@click.option("--port", type=click.IntRange(1, 65535), default=9400, help="For probes and metrics.")
+def command(
+    node: str,
+    namespace: str | None,
+    host_root: Path,
+    kubelet_dir: str,
+    sysfs: str,
+    driver_root: str | None,
+    quiet_seconds: float,
+    ignore_xids: frozenset[int],
+    evict_on_excess: bool,
+    port: int,
+) -> None:
+    """Run a node's agent. The chart starts it. Each option is also a variable, such as ALIQUOT_SYSFS."""
+    settings = Settings(
+        node, Root(host_root), kubelet_dir, sysfs, driver_root, quiet_seconds, ignore_xids, evict_on_excess
+    )
+    run_service(run_agent(settings, namespace, port))

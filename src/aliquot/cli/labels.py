@@ -1,0 +1,82 @@
+"""`aliquot labels`: the labels that the agent would put on this machine."""
+
+import json
+import time
+from pathlib import Path
+
+import click
+
+from aliquot.agent.machine import read_hardware
+from aliquot.core import labels
+from aliquot.core.config import Config, read_config
+from aliquot.core.documents import read_file, suggestion
+from aliquot.core.errors import InputError
+from aliquot.core.offers import assign_rules
+from aliquot.gpu.driver_files import NVML_LIBRARY, find_driver
+from aliquot.gpu.nvml import NVML, NoDriverError, NVMLError
+from aliquot.gpu.survey import Inventory, take_inventory
+from aliquot.host.machine import Machine
+from aliquot.host.root import Root
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+@click.command("labels")
+@click.option("--config", "config_file", metavar="FILE", help="A device-plugin config, or its ConfigMap.")
+@click.option("--key", help="Which key to use, where the ConfigMap has several.")
+@click.option("--sysfs", type=_FOLDER, help="Read PCI devices from this folder and not from /sys.")
+@click.option("--host-root", type=_FOLDER, envvar="ALIQUOT_HOST_ROOT", default="/", hidden=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one flat JSON object.")
+def command(
+    config_file: str | None, key: str | None, sysfs: Path | None, host_root: Path, as_json: bool
+) -> None:
+    """Print this node's labels. Those from PCI need no driver."""
+    if key and not config_file:
+        raise InputError("--key chooses among the configs of a ConfigMap: give that with --config")
+    config = _chosen_config(config_file, key) if config_file else Config()
+    host = Root(host_root)
+    machine = Machine(host_root, False, sysfs or host / "/sys")
+    hardware = read_hardware(machine)
+    found, warnings = dict(hardware.labels), list(config.warnings)
+    try:
+        inventory = _inventory(host, machine.sysfs)
+    except NVMLError as error:
+        if labels.GPU_PRESENT in found or not isinstance(error, NoDriverError):
+            warnings.append(f"the labels that need a driver are left out: {error}")
+    else:
+        rules, unmatched = assign_rules(config, inventory.gpus)
+        warnings += [*unmatched, *inventory.lost.values()]
+        found |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
+        found |= labels.gpu_labels(inventory.gpus, rules, hardware.pci, hardware.product)
+        if config.timestamp_label:
+            found[labels.TIMESTAMP] = str(int(time.time()))
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+    lines = (f"{name}={value}" for name, value in sorted(found.items()))
+    click.echo(json.dumps(found, indent=2, sort_keys=True) if as_json else "\n".join(lines))
+
+
+def _chosen_config(file: str, key: str | None) -> Config:
+    configs = [document for document in read_file(file) if document.kind is None]
+    keys = [document.key for document in configs if document.key]
+    if key is not None:
+        configs = [document for document in configs if document.key == key]
+        if not configs:
+            raise InputError(f"{file} has no key {key!r}: {suggestion(key, keys)}")
+    if not configs:
+        raise InputError(f"{file} holds no device-plugin config")
+    if len(configs) > 1:
+        fix = f"choose one with --key: {', '.join(keys)}" if keys and not key else "keep one"
+        raise InputError(f"{file} holds {len(configs)} configs: {fix}")
+    return read_config(configs[0])
+
+
+def _inventory(host: Root, sysfs: Path) -> Inventory:
+    try:
+        nvml = NVML(sysfs=sysfs)
+    except NoDriverError:
+        if (files := find_driver(host)) is None:
+            raise
+        nvml = NVML(host / files.libraries[NVML_LIBRARY], sysfs)
+    with nvml:
+        return take_inventory(nvml)
