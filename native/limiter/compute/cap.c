@@ -1,0 +1,55 @@
+#include "cap.h"
+
+#include "tuning.h"
+
+/* The timeline is a ring of about a second. Each word has 32 cells, set where the GPU was ours, and
+ * in its upper half the number of the span that they belong to. */
+enum { CELL_BITS = 13, CELLS_PER_WORD = 32 };
+#define TIMELINE_CELLS ((int64_t)AQ_TIMELINE_WORDS * CELLS_PER_WORD)
+#define LONGEST_CREDIBLE_DEBT (3600 * AQ_SECOND)
+
+/* Returns how many of the cells were not yet set. */
+static int mark_cells(struct aq_record *record, int64_t span, uint32_t cells) {
+    _Atomic uint64_t *word = &record->timeline[span % AQ_TIMELINE_WORDS];
+    uint64_t seen = *word;
+    uint32_t before;
+    do {
+        int32_t age = (int32_t)((uint32_t)span - (uint32_t)(seen >> 32));
+        if (age < 0 && age > -64 * AQ_TIMELINE_WORDS) return __builtin_popcount(cells); /* the ring has moved on */
+        before = age == 0 ? (uint32_t)seen : 0;
+    } while (!atomic_compare_exchange_weak(word, &seen, (uint64_t)span << 32 | before | cells));
+    return __builtin_popcount(cells & ~before);
+}
+
+static int64_t mark_interval(struct aq_record *record, int64_t start, int64_t end) {
+    int64_t first = start >> CELL_BITS, last = end >> CELL_BITS;
+    int64_t cell = aq_max(first, last - TIMELINE_CELLS), fresh = cell - first;
+    while (cell < last) {
+        int64_t offset = cell % CELLS_PER_WORD, count = aq_min(last - cell, CELLS_PER_WORD - offset);
+        fresh += mark_cells(record, cell / CELLS_PER_WORD, (uint32_t)((((uint64_t)1 << count) - 1) << offset));
+        cell += count;
+    }
+    return fresh << CELL_BITS;
+}
+
+/* How far into the past `paid_until` may fall. Above a cap of 50 the credit shrinks again, because a
+ * burst spends it only by the part over the cap. */
+static int64_t credit_window(int cap) { return AQ_CREDIT_WINDOW * aq_min(cap, 100 - cap) / cap; }
+
+void aq_charge_interval(struct aq_record *record, int cap, int64_t start, int64_t end) {
+    start = aq_clamp(start, 0, end);
+    int64_t used = mark_interval(record, start, end);
+    record->gpu_time += used;
+    if (!cap) return;
+    int64_t paid = record->paid_until;
+    while (!atomic_compare_exchange_weak(
+        &record->paid_until, &paid,
+        aq_clamp(paid, start - credit_window(cap), end + LONGEST_CREDIBLE_DEBT) + used * 100 / cap))
+        continue;
+}
+
+int64_t aq_debt(struct aq_record *record, int cap, int64_t now) {
+    int64_t paid = record->paid_until;
+    if (paid > now + 100 * LONGEST_CREDIBLE_DEBT) record->paid_until = paid = now; /* a damaged record */
+    return aq_max(paid, now - credit_window(cap)) - now;
+}

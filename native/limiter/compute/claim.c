@@ -1,0 +1,157 @@
+/* Taking the turn, and the keeper: the thread that renews it while our work runs and gives it up when
+ * the work is done, which the program itself would only notice at its next launch. */
+#include "state.h"
+
+#define SHORTEST_NAP (30 * AQ_US)
+#define LONGEST_NAP (1 * AQ_MS)
+#define READMIT_INTERVAL (2 * AQ_MS)
+
+/* The tenant's lease is the latest of its processes'. Two that write at once mend it at the next renewal. */
+static void merge_lease(struct aq_record *record, enum aq_lease lease, int64_t now) {
+    int64_t latest = 0;
+    for (size_t index = 0; index < aq_slots_used(record); index++) {
+        int64_t until = atomic_load_explicit(&record->slots[index].leases[lease], memory_order_relaxed);
+        if (until <= now + 2 * AQ_LEASE) latest = aq_max(latest, until);
+    }
+    record->head.leases[lease] = latest;
+}
+
+void aq_publish_claim(struct aq_gate *gate, int64_t now, bool announce) {
+    struct aq_record *record = gate->gpu->file.record;
+    struct aq_slot *slot = gate->gpu->file.slot;
+    bool holds[AQ_LEASES] = {
+        [AQ_RUNNING] = gate->running, [AQ_WAITING] = gate->waiters, [AQ_OVERRUNNING] = gate->overrunning};
+    for (enum aq_lease lease = 0; lease < AQ_LEASES; lease++) {
+        slot->leases[lease] = holds[lease] ? now + AQ_LEASE : 0;
+        merge_lease(record, lease, now);
+    }
+    record->head.active_at = now;
+    if (announce) aq_announce_change(&record->head.changes);
+}
+
+/* The tenant's own claim, with the share taken from the grant and not from the record. */
+static struct aq_claim look_around(struct aq_gate *gate, int64_t now) {
+    struct aq_claim self;
+    aq_read_claim(&gate->gpu->file.record->head, gate->id, now, &self);
+    self.percent = gate->gpu->percent;
+    self.priority = gate->gpu->priority;
+    aq_snapshot_neighbours(&gate->neighbours, self.priority, now, &gate->snapshot);
+    return self;
+}
+
+/* How many tenants the driver is time-slicing between, us included. */
+static int sharers(const struct aq_snapshot *snapshot, const struct aq_claim *self) {
+    int count = 1;
+    for (const struct aq_claim *other = snapshot->claims; other < snapshot->claims + snapshot->count; other++)
+        count += other->leases[AQ_OVERRUNNING] || (other->leases[AQ_RUNNING] && other->priority == self->priority);
+    return count;
+}
+
+/* Holding the turn is charged, used well or not, because it keeps the others off the GPU either way. */
+static void charge_holding(struct aq_gate *gate, struct aq_claim *self, int64_t now) {
+    struct aq_record *record = gate->gpu->file.record;
+    const struct aq_snapshot *snapshot = &gate->snapshot;
+    int64_t held = aq_clamp(now - atomic_exchange(&record->charged_until, now), 0, AQ_LEASE);
+    int64_t own_part = held / sharers(snapshot, self);
+    gate->time_sliced += held - own_part;
+    if (!self->has_virtual_time) return;
+    self->virtual_time = aq_after_holding(self, snapshot->claims, snapshot->count, own_part);
+    record->head.virtual_time = aq_seal(self->virtual_time);
+}
+
+static void readmit_all(struct aq_gate *gate) {
+    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) lane->admitted = false;
+}
+
+void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
+    bool was_running = gate->running;
+    gate->running = gate->overrunning = false;
+    readmit_all(gate);
+    aq_publish_claim(gate, now, was_running);
+}
+
+/* Work that has shown no progress for a while may be hung, or waiting for the very tenant that it
+ * shuts out. Only for lower priorities does a long prediction justify a longer wait. */
+static bool is_stalled(const struct aq_lane *lane, int64_t now) {
+    int64_t expected = lane->gate->has_lower && lane->oldest ? lane->oldest->predicted : 0;
+    return now - lane->progress_at > AQ_LONGEST_EXCLUSIVE + expected;
+}
+
+/* Returns how long to nap. */
+static int64_t keep_turn(struct aq_gate *gate) {
+    aq_harvest(gate);
+    int64_t now = aq_now(), drains_at = 0;
+    bool busy = false, stalled = false;
+    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
+        bool timed = lane->oldest || lane->closers;
+        if (timed && is_stalled(lane, now)) {
+            stalled = true;
+        } else if (timed || (lane->open && now < lane->drains_at)) {
+            busy = true;
+            drains_at = aq_max(drains_at, lane->drains_at);
+        }
+    }
+    if (!busy && !gate->waiters && !gate->pausers && now < gate->launched_at + AQ_LINGER) busy = true;
+
+    struct aq_claim self = look_around(gate, now);
+    charge_holding(gate, &self, now);
+    bool gave_up = gate->running && !busy;
+    if (gave_up || now - gate->admitted_at > READMIT_INTERVAL) readmit_all(gate);
+    gate->running &= busy;
+    gate->overrunning = stalled;
+    aq_publish_claim(gate, now, gave_up);
+    /* Looks more often as the end comes near, and less often again the later it is. */
+    int64_t nap = drains_at > now ? (drains_at - now) / 2 : drains_at ? (now - drains_at) / 8 : 0;
+    return busy ? aq_clamp(nap, SHORTEST_NAP, LONGEST_NAP) : LONGEST_NAP;
+}
+
+static void *keep(void *argument) {
+    struct aq_gate *gate = argument;
+    aq_relax_capture();
+    pthread_mutex_lock(&gate->lock);
+    for (int64_t nap = AQ_LINGER; !gate->stopped;) {
+        if (!gate->running && !gate->overrunning) {
+            pthread_cond_wait(&gate->keeper_needed, &gate->lock);
+            nap = AQ_LINGER;
+            continue;
+        }
+        pthread_mutex_unlock(&gate->lock);
+        aq_sleep(nap);
+        pthread_mutex_lock(&gate->lock);
+        if (!gate->stopped) nap = keep_turn(gate);
+    }
+    pthread_mutex_unlock(&gate->lock);
+    return NULL;
+}
+
+bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience) {
+    struct aq_record *record = gate->gpu->file.record;
+    const struct aq_snapshot *snapshot = &gate->snapshot;
+    struct aq_claim self = look_around(gate, now);
+    bool on_gpu = self.leases[AQ_RUNNING] || self.leases[AQ_OVERRUNNING];
+    bool waking = !aq_contends(&self) && !on_gpu;
+    if (waking || !self.has_virtual_time) {
+        self.virtual_time = aq_on_waking(&self, snapshot->claims, snapshot->count, now);
+        record->head.virtual_time = aq_seal(self.virtual_time);
+    }
+
+    int blocker = aq_whom_to_wait_for(&self, snapshot->claims, snapshot->count);
+    if (blocker >= 0) {
+        const int64_t *leases = snapshot->claims[blocker].leases;
+        *watch = snapshot->watches[blocker];
+        *patience = aq_min(aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1, AQ_LEASE / 3);
+        readmit_all(gate);
+        return false;
+    }
+
+    gate->admitted_at = now;
+    if (gate->running) return true;
+    gate->has_keeper = gate->has_keeper || aq_start_thread("aliquot-keeper", keep, gate);
+    if (!gate->has_keeper) return true; /* nobody could give the turn back, so we do not take it */
+    if (!on_gpu) record->charged_until = now;
+    gate->running = true;
+    /* Equals who wait will look again when we finish. Lower priorities must hear at once. */
+    aq_publish_claim(gate, now, gate->has_lower);
+    pthread_cond_signal(&gate->keeper_needed);
+    return true;
+}

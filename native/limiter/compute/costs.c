@@ -1,0 +1,48 @@
+#include "costs.h"
+
+#include <stdlib.h>
+
+#define SHORTEST_WORK (1 * AQ_US)
+/* Bounds further apart than this mean that something interfered, and say little. */
+#define SHARP_BOUNDS (20 * AQ_US)
+/* Work is timed about once in this much variation, so erratic work is timed always and steady work rarely. */
+#define VARIATION_PER_SAMPLE (200 * AQ_US)
+#define RAREST_SAMPLE 512
+
+static uint64_t any_shape(struct aq_work work) { return aq_key_of((struct aq_work){.what = work.what}); }
+
+int64_t aq_guess_cost(struct aq_costs *costs, struct aq_work work) {
+    struct aq_cost *similar = work.in_call ? NULL : aq_find_cost(costs, any_shape(work));
+    return similar ? similar->mean : -1;
+}
+
+static void add_sample(struct aq_costs *costs, uint64_t key, int64_t sample) {
+    struct aq_cost *cost = aq_find_cost(costs, key);
+    if (!cost) {
+        struct aq_cost *pair = &costs->entries[key % AQ_COST_ENTRIES - 1];
+        pair[1] = pair[0];
+        pair[0] = (struct aq_cost){key, sample, .samples = 1};
+        return;
+    }
+    int64_t error = sample - cost->mean;
+    cost->samples += cost->samples < RAREST_SAMPLE;
+    cost->mean += error / aq_min(cost->samples, 4);
+    cost->spread = aq_max(llabs(error), cost->spread - cost->spread / 4);
+    if (cost->spread > VARIATION_PER_SAMPLE) cost->until_sample = 0;
+}
+
+int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, int64_t least, int64_t most) {
+    struct aq_cost *known = aq_find_cost(costs, aq_key_of(work));
+    int64_t sample = known && most - least > SHARP_BOUNDS ? aq_clamp(known->mean, least, most) : least;
+    sample = aq_max(sample, SHORTEST_WORK);
+    add_sample(costs, aq_key_of(work), sample);
+    add_sample(costs, any_shape(work), sample);
+    return sample;
+}
+
+void aq_plan_sample(struct aq_costs *costs, struct aq_cost *cost) {
+    int64_t interval = aq_min(VARIATION_PER_SAMPLE / (cost->spread / 16 + 1) * (cost->spread <= VARIATION_PER_SAMPLE),
+                              aq_min((int64_t)cost->samples * cost->samples, RAREST_SAMPLE));
+    /* At random, so that the samples cannot fall into step with a pattern in the program. */
+    cost->until_sample = (uint32_t)(aq_mix(++costs->draws) % (uint64_t)(2 * interval + 1));
+}

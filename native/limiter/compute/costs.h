@@ -1,0 +1,52 @@
+/* How long each piece of work takes, learned by timing a sample of its launches. */
+#pragma once
+
+#include "os.h"
+#include "table.h"
+
+struct aq_work {
+    uint64_t what;  /* the kernel, the graph or the kind of copy */
+    uint64_t shape; /* its grid or size */
+    bool in_call;   /* may be done before the call returns, as a copy from pageable memory is */
+};
+
+static inline struct aq_work aq_kernel_work(const void *function, unsigned x, unsigned y, unsigned z, unsigned threads) {
+    return (struct aq_work){(uintptr_t)function, x ^ (uint64_t)y << 24 ^ (uint64_t)z << 40 ^ (uint64_t)threads << 52, false};
+}
+
+static inline struct aq_work aq_graph_work(const void *graph) { return (struct aq_work){(uintptr_t)graph, 1, false}; }
+
+/* Sizes within an eighth of each other count as one. */
+static inline struct aq_work aq_copy_work(const void *function, uint64_t size) {
+    int dropped = 60 - __builtin_clzll(size | 8);
+    return (struct aq_work){(uintptr_t)function, (size >> dropped << dropped) + 1, true};
+}
+
+struct aq_cost {
+    uint64_t key;
+    int64_t mean, spread; /* nanoseconds */
+    uint32_t samples;
+    uint32_t until_sample; /* launches */
+};
+
+enum { AQ_COST_ENTRIES = 8192 };
+
+struct aq_costs {
+    struct aq_cost entries[AQ_COST_ENTRIES];
+    uint64_t draws;
+};
+
+static inline uint64_t aq_key_of(struct aq_work work) { return aq_mix(aq_mix(work.what) + work.shape) | 1; }
+
+/* NULL for work that has never been timed. */
+static inline struct aq_cost *aq_find_cost(struct aq_costs *costs, uint64_t key) {
+    struct aq_cost *pair = &costs->entries[key % AQ_COST_ENTRIES - 1];
+    return pair[0].key == key ? &pair[0] : pair[1].key == key ? &pair[1] : NULL;
+}
+
+/* For new work, what the same kernel took with another grid; -1 if there is no such thing either. */
+int64_t aq_guess_cost(struct aq_costs *costs, struct aq_work work);
+/* One launch took between `least` and `most`. Returns the best estimate of it. */
+int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, int64_t least, int64_t most);
+/* Draws when to time this work next. */
+void aq_plan_sample(struct aq_costs *costs, struct aq_cost *cost);

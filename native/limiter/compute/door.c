@@ -1,0 +1,77 @@
+#include "door.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "state.h"
+
+#define PAGE_SIZE_AT_MOST 65536
+
+static _Atomic uint32_t *word_of(const struct aq_door *door, int index) {
+    return (_Atomic uint32_t *)(door->pages + index * PAGE_SIZE_AT_MOST);
+}
+
+static void set_shut(struct aq_door *door, bool shut, int64_t now) {
+    if (shut == (door->time_shut < 0)) return;
+    for (int index = 0; index < AQ_DOOR_WORDS; index++) *word_of(door, index) = shut;
+    door->time_shut += shut ? -now : now;
+}
+
+static void *mind_door(void *argument) {
+    struct aq_gate *gate = argument;
+    struct aq_snapshot snapshot;
+    for (;;) {
+        int64_t now = aq_now();
+        aq_snapshot_neighbours(&gate->neighbours, gate->gpu->priority + 1, now, &snapshot);
+        size_t busy = 0;
+        while (busy < snapshot.count && !aq_contends(&snapshot.claims[busy])) busy++;
+        set_shut(&gate->door, busy < snapshot.count, now);
+        if (busy < snapshot.count) {
+            const int64_t *leases = snapshot.claims[busy].leases;
+            aq_wait_for_change(&snapshot.watches[busy], 1, aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1);
+        } else {
+            aq_wait_for_change(snapshot.watches, (size_t)aq_min((int64_t)snapshot.count, AQ_MAX_WATCHES), AQ_LEASE);
+        }
+    }
+    return NULL;
+}
+
+static bool start_doorman(struct aq_gate *gate) {
+    struct aq_door *door = &gate->door;
+    if (!door->pages) {
+        /* Shared, so that a fork cannot move us to a copy that the GPU does not see. */
+        void *pages = mmap(NULL, AQ_DOOR_WORDS * PAGE_SIZE_AT_MOST, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (pages == MAP_FAILED) return false;
+        door->pages = pages;
+    }
+    return door->has_doorman = door->has_doorman || aq_start_thread("aliquot-door", mind_door, gate);
+}
+
+static bool register_word(struct aq_door *door, struct aq_door_handle *handle, CUcontext context) {
+    int index = 0;
+    while (index < AQ_DOOR_WORDS && door->taken[index]) index++;
+    if (index == AQ_DOOR_WORDS || aq_cuda.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS) return false;
+    void *word = (void *)word_of(door, index);
+    CUresult status = aq_cuda.cuMemHostRegister_v2(word, PAGE_SIZE_AT_MOST, CU_MEMHOSTREGISTER_DEVICEMAP);
+    bool registered = (status == CUDA_SUCCESS || status == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) &&
+                      aq_cuda.cuMemHostGetDevicePointer_v2(&handle->address, word, 0) == CUDA_SUCCESS;
+    aq_cuda.cuCtxPopCurrent_v2(&context);
+    if (registered) *(handle->taken = &door->taken[index]) = true;
+    return registered;
+}
+
+bool aq_door_prepare(struct aq_gate *gate, struct aq_door_handle *handle, CUcontext context) {
+    if (!handle->taken && !handle->unavailable)
+        handle->unavailable = !aq_cuda.cuStreamWaitValue32_v2 || !aq_cuda.cuMemHostRegister_v2 ||
+                              !start_doorman(gate) || !register_word(&gate->door, handle, context);
+    return !handle->unavailable;
+}
+
+void aq_door_place(struct aq_door_handle *handle, CUstream stream) {
+    if (aq_cuda.cuStreamWaitValue32_v2(stream, handle->address, 0, CU_STREAM_WAIT_VALUE_EQ) == CUDA_ERROR_NOT_SUPPORTED)
+        handle->unavailable = true;
+}
+
+void aq_door_release(struct aq_door_handle *handle) {
+    if (handle->taken) *handle->taken = false;
+}

@@ -1,0 +1,36 @@
+/* The door stops work that is already queued on the GPU when a higher priority wants it.
+ *
+ * Every so often a stream is told to wait until a word in our own memory is zero. The doorman, a
+ * thread that watches higher priorities' claims, sets and clears that word. It never calls the driver
+ * and takes no lock that is held across such a call, so nothing that waits at the door can hold it up. */
+#pragma once
+
+#include "driver.h"
+
+struct aq_gate;
+
+enum { AQ_DOOR_WORDS = 4 }; /* each context needs a page of its own */
+
+struct aq_door {
+    char *pages;
+    bool taken[AQ_DOOR_WORDS];
+    atomic_bool has_doorman;
+    /* Total time shut. While shut, it holds that total less the current time, which is negative. */
+    _Atomic int64_t time_shut;
+};
+
+struct aq_door_handle {
+    CUdeviceptr address;
+    bool *taken;
+    bool unavailable;
+};
+
+/* Under the gate's lock. False where the driver cannot do it, so that queues have to be kept short. */
+bool aq_door_prepare(struct aq_gate *gate, struct aq_door_handle *handle, CUcontext context);
+void aq_door_place(struct aq_door_handle *handle, CUstream stream);
+void aq_door_release(struct aq_door_handle *handle);
+
+static inline int64_t aq_door_time_shut(const struct aq_door *door, int64_t now) {
+    int64_t total = door->time_shut;
+    return total < 0 ? total + now : total;
+}

@@ -1,0 +1,204 @@
+#include <stdlib.h>
+
+#include "admission.h"
+#include "process.h"
+
+/* What a launch that has never been timed is taken to cost, until it has been. */
+#define UNKNOWN_COST (100 * AQ_US)
+
+_Atomic int aq_gates_on;
+
+/* The lanes that this thread used last. Its address also tells threads apart. */
+static __thread struct recent_lane {
+    CUstream stream;
+    CUcontext context;
+    struct aq_lane *lane;
+} recent[4] __attribute__((tls_model("initial-exec")));
+
+static struct recent_lane *recent_for(CUstream stream) {
+    return &recent[aq_mix((uintptr_t)stream) % AQ_COUNT(recent)];
+}
+
+static const void *thread_of(CUstream stream) { return stream == CU_STREAM_PER_THREAD ? recent : NULL; }
+
+static bool serves(const struct aq_lane *lane, const struct recent_lane *known) {
+    return lane->timer && lane->timer->context == known->context && lane->stream == known->stream &&
+           lane->thread == thread_of(known->stream);
+}
+
+static void add_launch(struct aq_lane *lane, int64_t cost, int64_t now) {
+    lane->open->predicted += cost;
+    lane->open->launches++;
+    lane->work_since_door += cost;
+    lane->drains_at = aq_max(lane->drains_at, now) + cost;
+    lane->launched_at = lane->gate->launched_at = now;
+}
+
+static bool fits_open_segment(const struct aq_lane *lane, const struct aq_cost *cost, int64_t now) {
+    return lane->admitted && cost && cost->until_sample && now - lane->launched_at < AQ_QUIET_SPELL &&
+           lane->open->predicted + cost->mean < lane->gate->segment_work && lane->open->launches < AQ_SEGMENT_LAUNCHES;
+}
+
+static bool needs_door(const struct aq_lane *lane, int64_t cost) {
+    return lane->gate->has_higher && lane->work_since_door + cost > AQ_DOOR_SPACING;
+}
+
+/* Most launches only add their predicted cost to the open segment, and call the driver for nothing. */
+static bool join_open_segment(CUstream stream, struct aq_work work) {
+    const struct recent_lane *known = recent_for(stream);
+    CUcontext current = known->context;
+    if (known->stream != stream) return false;
+    if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) aq_cuda.cuCtxGetCurrent(&current);
+    struct aq_lane *lane = known->lane;
+    struct aq_gate *gate = lane->gate;
+    int64_t now = aq_now();
+    pthread_mutex_lock(&gate->lock);
+    struct aq_cost *cost = aq_find_cost(&gate->costs, aq_key_of(work));
+    bool joins = current == known->context && serves(lane, known) && fits_open_segment(lane, cost, now) &&
+                 !needs_door(lane, cost->mean);
+    if (joins) {
+        cost->until_sample--;
+        add_launch(lane, cost->mean, now);
+    }
+    pthread_mutex_unlock(&gate->lock);
+    return joins;
+}
+
+/* Returns the stream's lane with the gate's lock held, or NULL where the gate has nothing to do. */
+static struct aq_lane *lock_lane(CUstream stream) {
+    struct recent_lane *known = recent_for(stream);
+    CUcontext context;
+    struct aq_gpu *gpu = aq_stream_executes(stream) ? aq_gpu_of_stream(stream, &context) : NULL;
+    *known = (struct recent_lane){0};
+    if (!gpu) return NULL;
+    struct aq_gate *gate = gpu->gate;
+    pthread_mutex_lock(&gate->lock);
+    struct aq_lane *lane = gate->on ? aq_find_lane(gate, context, stream, thread_of(stream)) : NULL;
+    if (lane)
+        *known = (struct recent_lane){stream, context, lane};
+    else
+        pthread_mutex_unlock(&gate->lock);
+    return lane;
+}
+
+static void place_door(struct aq_lane *lane, int64_t cost) {
+    struct aq_door_handle *door = &lane->timer->door;
+    if (!needs_door(lane, cost)) return;
+    if (aq_door_prepare(lane->gate, door, lane->timer->context)) aq_door_place(door, lane->stream);
+    lane->work_since_door = 0;
+}
+
+/* Returns whether the segment has to be closed after this launch. */
+static bool admit(struct aq_lane *lane, struct aq_work work) {
+    struct aq_gate *gate = lane->gate;
+    int64_t now = aq_now();
+    struct aq_cost *known = aq_find_cost(&gate->costs, aq_key_of(work));
+    int64_t cost = known ? known->mean : aq_guess_cost(&gate->costs, work);
+    if (fits_open_segment(lane, known, now)) {
+        known->until_sample--;
+        place_door(lane, cost);
+        add_launch(lane, cost, now);
+        return false;
+    }
+
+    bool unknown = !known;
+    bool alone = unknown || !known->until_sample || now - lane->launched_at >= AQ_QUIET_SPELL || cost >= gate->segment_work;
+    if (known && alone) aq_plan_sample(&gate->costs, known);
+    if (known && !alone) known->until_sample--;
+    aq_close_segment(lane);
+    if (!aq_wait_for_admission(lane, unknown && cost < AQ_SEGMENT_WORK ? -1 : cost)) return false;
+
+    if (cost < 0) cost = UNKNOWN_COST;
+    aq_close_segment(lane); /* another thread may have opened one while we waited */
+    place_door(lane, cost);
+    now = aq_now();
+    if (!aq_open_segment(lane, work, now)) return false;
+    lane->open->unknown = unknown;
+    lane->admitted = !alone;
+    lane->closers += alone;
+    add_launch(lane, cost, now);
+    return alone;
+}
+
+struct aq_lane *aq_gate_enter(CUstream stream, struct aq_work work) {
+    if (join_open_segment(stream, work)) return NULL;
+    struct aq_lane *lane = lock_lane(stream);
+    if (!lane) return NULL;
+    CUstreamCaptureMode mode = aq_relax_capture();
+    bool closes = admit(lane, work);
+    aq_restore_capture(mode);
+    pthread_mutex_unlock(&lane->gate->lock);
+    return closes ? lane : NULL;
+}
+
+static void close_and_unlock(struct aq_lane *lane) {
+    CUstreamCaptureMode mode = aq_relax_capture();
+    aq_close_segment(lane);
+    aq_restore_capture(mode);
+    pthread_mutex_unlock(&lane->gate->lock);
+}
+
+void aq_gate_leave(struct aq_lane *lane, bool launched) {
+    pthread_mutex_lock(&lane->gate->lock);
+    lane->closers--;
+    lane->launched_at = lane->gate->launched_at = aq_now();
+    if (lane->open && !launched) {
+        lane->open->predicted = 0;
+        aq_abandon_segment(lane);
+    }
+    close_and_unlock(lane);
+}
+
+void aq_gate_break(CUstream stream) {
+    struct aq_lane *lane = lock_lane(stream);
+    if (lane) close_and_unlock(lane);
+}
+
+struct aq_gate *aq_gate_create(struct aq_gpu *gpu) {
+    struct aq_gate *gate = calloc(1, sizeof *gate);
+    if (!gate) return NULL;
+    gate->gpu = gpu;
+    gate->id = aq_hash_text(aq_grant()->tenant);
+    return gate;
+}
+
+static void switch_gate(struct aq_gate *gate, bool on) {
+    aq_gates_on += on - gate->on;
+    gate->on = on;
+    for (struct aq_lane *lane = gate->lanes; lane && !on; lane = lane->next) lane->admitted = false;
+}
+
+/* An open segment cannot be closed from another thread: its stream may be gone, or being captured. */
+static void charge_leftovers(struct aq_gate *gate, int64_t idle_since) {
+    CUstreamCaptureMode mode = aq_relax_capture();
+    aq_harvest(gate);
+    aq_restore_capture(mode);
+    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
+        if (lane->open && !lane->closers && lane->launched_at <= idle_since) aq_abandon_segment(lane);
+}
+
+void aq_gate_review(struct aq_gate *gate) {
+    unsigned present = aq_scan_neighbours(&gate->neighbours, gate->gpu->directory, gate->id);
+    unsigned own = 1u << gate->gpu->priority;
+    pthread_mutex_lock(&gate->lock);
+    if (!gate->stopped) {
+        gate->has_neighbours = present;
+        gate->has_lower = present & (own - 1);
+        gate->has_higher = present >= 2 * own;
+        bool doorless = false;
+        for (struct aq_timer *timer = gate->timers; timer; timer = timer->next) doorless |= timer->door.unavailable;
+        gate->segment_work = gate->has_higher && doorless ? AQ_QUEUE_WITHOUT_DOOR / 2 : AQ_SEGMENT_WORK;
+        switch_gate(gate, present || gate->gpu->cap);
+        charge_leftovers(gate, aq_now() - AQ_LEASE);
+    }
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void aq_gate_stop(struct aq_gate *gate) {
+    if (!aq_lock_within(&gate->lock, AQ_SECOND)) return; /* exit may have been called from inside the gate */
+    gate->stopped = true;
+    switch_gate(gate, false);
+    charge_leftovers(gate, aq_now());
+    if (gate->has_keeper) aq_give_up_turn(gate, aq_now());
+    pthread_mutex_unlock(&gate->lock);
+}

@@ -1,0 +1,90 @@
+#include "neighbours.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "table.h"
+
+static bool read_head(const struct aq_neighbour *neighbour, struct aq_record_head *head) {
+    return pread(neighbour->fd, head, sizeof *head, 0) == sizeof *head;
+}
+
+static bool open_neighbour(struct aq_neighbour *neighbour, int directory, const char *name) {
+    struct stat status;
+    neighbour->fd = openat(directory, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (neighbour->fd < 0) return false;
+    neighbour->mapping = MAP_FAILED;
+    if (fstat(neighbour->fd, &status) == 0 && S_ISREG(status.st_mode))
+        neighbour->mapping = mmap(NULL, sizeof(struct aq_record_head), PROT_READ, MAP_SHARED, neighbour->fd, 0);
+    if (neighbour->mapping == MAP_FAILED) close(neighbour->fd);
+    return neighbour->mapping != MAP_FAILED;
+}
+
+static void note_listed(struct aq_neighbours *neighbours, int directory, struct dirent *entry, uint64_t own_id) {
+    char *suffix = strrchr(entry->d_name, '.');
+    if (!suffix || strcmp(suffix, AQ_RECORD_SUFFIX) != 0) return;
+    char tenant[NAME_MAX + 1] = "";
+    strncat(tenant, entry->d_name, (size_t)(suffix - entry->d_name));
+    uint64_t id = aq_hash_text(tenant);
+    if (id == own_id) return;
+
+    struct aq_neighbour *neighbour = neighbours->all, *end = neighbour + neighbours->count;
+    while (neighbour < end && (neighbour->id != id || neighbour->inode != entry->d_ino)) neighbour++;
+    if (neighbour == end) {
+        if (neighbours->count == AQ_MAX_NEIGHBOURS) return;
+        *neighbour = (struct aq_neighbour){.id = id, .inode = entry->d_ino};
+        if (!open_neighbour(neighbour, directory, entry->d_name)) return;
+        neighbours->count++;
+    }
+    neighbour->listed = aq_locked_by_another(neighbour->fd, AQ_FIRST_SLOT_LOCK, AQ_SLOTS);
+    /* Records of tenants that are gone must not crowd out those that are here. */
+    if (!neighbour->listed && neighbour == end) {
+        munmap(neighbour->mapping, sizeof(struct aq_record_head));
+        close(neighbour->fd);
+        neighbours->count--;
+    }
+}
+
+unsigned aq_scan_neighbours(struct aq_neighbours *neighbours, const char *directory, uint64_t own_id) {
+    unsigned priorities = 0;
+    DIR *listing = opendir(directory);
+    pthread_mutex_lock(&neighbours->lock);
+    for (size_t i = 0; i < neighbours->count; i++) neighbours->all[i].listed = false;
+    for (struct dirent *entry; listing && (entry = readdir(listing));)
+        note_listed(neighbours, dirfd(listing), entry, own_id);
+
+    for (size_t i = neighbours->count; i-- > 0;) {
+        struct aq_neighbour *neighbour = &neighbours->all[i];
+        struct aq_record_head head;
+        struct aq_claim claim;
+        if (!neighbour->listed) {
+            munmap(neighbour->mapping, sizeof head);
+            close(neighbour->fd);
+            *neighbour = neighbours->all[--neighbours->count];
+        } else if ((neighbour->present = read_head(neighbour, &head) && aq_read_claim(&head, 0, 0, &claim))) {
+            neighbour->priority = claim.priority;
+            priorities |= 1u << claim.priority;
+        }
+    }
+    pthread_mutex_unlock(&neighbours->lock);
+    if (listing) closedir(listing);
+    return priorities;
+}
+
+void aq_snapshot_neighbours(struct aq_neighbours *neighbours, int least_priority, int64_t now,
+                            struct aq_snapshot *snapshot) {
+    snapshot->count = 0;
+    pthread_mutex_lock(&neighbours->lock);
+    for (struct aq_neighbour *neighbour = neighbours->all; neighbour < neighbours->all + neighbours->count; neighbour++) {
+        struct aq_record_head head;
+        if (!neighbour->present || neighbour->priority < least_priority || !read_head(neighbour, &head)) continue;
+        if (!aq_read_claim(&head, neighbour->id, now, &snapshot->claims[snapshot->count])) continue;
+        const char *word = (const char *)neighbour->mapping + offsetof(struct aq_record_head, changes);
+        snapshot->watches[snapshot->count++] = (struct aq_watch){word, head.changes};
+    }
+    pthread_mutex_unlock(&neighbours->lock);
+}

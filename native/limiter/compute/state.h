@@ -1,0 +1,90 @@
+/* What the parts of the gate share. All of it is guarded by the gate's lock, except where it says otherwise. */
+#pragma once
+
+#include "door.h"
+#include "gate.h"
+#include "neighbours.h"
+#include "tenant.h"
+#include "tuning.h"
+
+/* A run of launches on one stream, between two events. */
+struct aq_segment {
+    struct aq_segment *next;
+    CUevent start, end;
+    int64_t opened_at, closed_at; /* on the host's clock */
+    int64_t predicted;
+    int64_t disturbed_before;
+    int launches;
+    bool unknown;        /* its one launch has never been timed */
+    struct aq_work work; /* the first launch */
+};
+
+/* Events belong to a context, and so does the link between its clock and the host's. */
+struct aq_timer {
+    struct aq_timer *next;
+    CUcontext context;
+    struct aq_segment *spares;
+    CUevent anchor;
+    int64_t anchor_time; /* 0 until the anchor has been recorded */
+    struct aq_door_handle door;
+};
+
+/* One stream. Lanes are reused but never freed, so threads may keep pointers to them. */
+struct aq_lane {
+    struct aq_lane *next;
+    struct aq_gate *gate;
+    struct aq_timer *timer; /* NULL while unused */
+    CUstream stream;
+    const void *thread; /* for a per-thread stream */
+
+    struct aq_segment *open;           /* has its start event */
+    struct aq_segment *oldest, *newest; /* have both, and are not yet seen to be finished */
+    int64_t queued_work;               /* these three: over the closed segments */
+    int queued_launches, queued_unknown;
+    int overdraft, patience_spent;
+
+    int64_t launched_at, progress_at, drains_at;
+    int64_t work_since_door;
+    bool admitted; /* launches may join the open segment without asking again */
+    int closers;   /* threads that are in the driver and will close the open segment */
+};
+
+struct aq_gate {
+    pthread_mutex_t lock;
+    struct aq_gpu *gpu;
+    uint64_t id;
+    bool on, stopped;
+    bool has_neighbours, has_higher, has_lower;
+    int64_t segment_work; /* a segment closes when it holds this much */
+
+    struct aq_lane *lanes;
+    struct aq_timer *timers;
+    struct aq_costs costs;
+    int64_t launched_at;
+    int64_t time_sliced; /* all the time lost to work that ran beside ours */
+
+    /* This process's part of the tenant's claim. */
+    bool running, overrunning;
+    int waiters, pausers; /* threads held for the turn, and for the cap */
+    int64_t admitted_at;
+    bool has_keeper;
+    pthread_cond_t keeper_needed;
+
+    struct aq_snapshot snapshot;
+    struct aq_neighbours neighbours; /* has its own lock */
+    struct aq_door door;             /* needs none */
+};
+
+/* lanes.c: streams and their timing. All but aq_find_lane call the driver, with capture relaxed. */
+struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream stream, const void *thread);
+bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now);
+void aq_close_segment(struct aq_lane *lane);
+/* Charges an open segment by prediction, where we may not touch its stream. */
+void aq_abandon_segment(struct aq_lane *lane);
+void aq_harvest(struct aq_gate *gate);
+
+/* claim.c: taking, keeping and giving up the turn. */
+/* True if the work may go. Otherwise the caller waits on `watch` for up to `*patience`, and asks again. */
+bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience);
+void aq_publish_claim(struct aq_gate *gate, int64_t now, bool announce);
+void aq_give_up_turn(struct aq_gate *gate, int64_t now);

@@ -1,0 +1,28 @@
+/* The gate's time constants. docs/limiter.md says what each one trades. */
+#pragma once
+
+#include "os.h"
+
+/* Timing. A segment is a run of launches on one stream between two events. */
+#define AQ_SEGMENT_WORK (1 * AQ_MS)
+#define AQ_SEGMENT_LAUNCHES 192
+#define AQ_QUIET_SPELL (1 * AQ_MS) /* after such a gap a program may be doing something else: measure afresh */
+
+/* Work queued on one stream. */
+#define AQ_QUEUE_ALONE (8 * AQ_MS)
+#define AQ_QUEUE_TAKING_TURNS (4 * AQ_MS)
+#define AQ_QUEUE_WITHOUT_DOOR (200 * AQ_US) /* below a higher priority, where queued work cannot be stopped */
+#define AQ_QUEUE_LAUNCHES 768
+#define AQ_QUEUE_PATIENCE (100 * AQ_MS)
+
+/* The cap. */
+#define AQ_CAP_PERIOD (20 * AQ_MS)          /* one run and one pause */
+#define AQ_CREDIT_WINDOW (500 * AQ_MS)      /* unused time is kept for a burst no longer than this */
+#define AQ_LONGEST_QUICK_PAUSE (200 * AQ_MS) /* a quick kernel may be what a running one is waiting for */
+
+/* Turns. */
+#define AQ_QUANTUM (8 * AQ_MS)
+#define AQ_LEASE (50 * AQ_MS)
+#define AQ_LONGEST_EXCLUSIVE (75 * AQ_MS) /* without progress; then the driver's time-slicing takes over */
+#define AQ_LINGER (100 * AQ_US)           /* a gap between launches that does not give the turn away */
+#define AQ_DOOR_SPACING (100 * AQ_US)

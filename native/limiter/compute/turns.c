@@ -1,0 +1,115 @@
+#include "turns.h"
+
+#include "grant.h"
+#include "table.h"
+#include "tuning.h"
+
+#define VIRTUAL_BITS 48
+#define VIRTUAL_MASK (((uint64_t)1 << VIRTUAL_BITS) - 1)
+/* What tenants without a percent divide when the others have booked everything, so that they never starve. */
+#define LEAST_LEFT_OVER 2.0
+
+static uint64_t check_of(uint64_t virtual_time) { return (aq_mix(virtual_time + 1) | 1) << VIRTUAL_BITS; }
+
+uint64_t aq_seal(uint64_t virtual_time) {
+    virtual_time &= VIRTUAL_MASK;
+    return virtual_time | check_of(virtual_time);
+}
+
+bool aq_unseal(uint64_t sealed, uint64_t *virtual_time) {
+    *virtual_time = sealed & VIRTUAL_MASK;
+    return sealed == aq_seal(sealed);
+}
+
+bool aq_read_claim(const struct aq_record_head *head, uint64_t id, int64_t now, struct aq_claim *claim) {
+    uint32_t percent = head->percent, priority = head->priority;
+    *claim = (struct aq_claim){.id = id};
+    if (head->magic != AQ_RECORD_MAGIC || head->version != AQ_RECORD_VERSION) return false;
+    if (percent > 100 || priority < AQ_PRIORITY_LOW || priority > AQ_PRIORITY_HIGH) return false;
+    claim->percent = (int)percent;
+    claim->priority = (int)priority;
+    claim->active_at = aq_clamp(head->active_at, 0, now);
+    claim->has_virtual_time = aq_unseal(head->virtual_time, &claim->virtual_time);
+    for (int lease = 0; lease < AQ_LEASES && claim->has_virtual_time; lease++) {
+        /* The owner may have renewed after we read the clock, hence the margin. */
+        int64_t until = head->leases[lease];
+        if (until > now && until <= now + AQ_LEASE + AQ_LEASE / 2) claim->leases[lease] = until;
+    }
+    return true;
+}
+
+/* By how much `a` is ahead of `b`. */
+static int64_t lead(uint64_t a, uint64_t b) { return (int64_t)((a - b) << (64 - VIRTUAL_BITS)) >> (64 - VIRTUAL_BITS); }
+
+static bool goes_before(const struct aq_claim *a, const struct aq_claim *b) {
+    int64_t difference = lead(a->virtual_time, b->virtual_time);
+    return difference ? difference < 0 : a->id < b->id;
+}
+
+static bool is_rival(const struct aq_claim *self, const struct aq_claim *other) {
+    return other->priority == self->priority && aq_contends(other);
+}
+
+/* The weight of `whose` while `self` and the busy ones among `others` compete. */
+static double weight(const struct aq_claim *whose, const struct aq_claim *self, const struct aq_claim *others,
+                     size_t count) {
+    if (whose->percent) return whose->percent;
+    int booked = self->percent, without_percent = !self->percent;
+    for (const struct aq_claim *other = others; other < others + count; other++) {
+        if (!is_rival(self, other) && !other->leases[AQ_OVERRUNNING] && other != whose) continue;
+        booked += other->percent;
+        without_percent += !other->percent;
+    }
+    return (100 - booked > LEAST_LEFT_OVER ? 100 - booked : LEAST_LEFT_OVER) / without_percent;
+}
+
+/* At a weight of 100, virtual time counts microseconds. */
+static int64_t as_virtual(int64_t duration, double at_weight) { return (int64_t)((double)duration / 10 / at_weight + 0.5); }
+
+int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
+    int first_waiting = -1, running = -1;
+    for (int i = 0; i < (int)count; i++) {
+        const struct aq_claim *other = &others[i];
+        if (other->priority > self->priority && aq_contends(other)) return i;
+        if (!is_rival(self, other)) continue;
+        /* Two can start at the same instant. The one that should have gone second gives way. */
+        if (other->leases[AQ_RUNNING] && (!self->leases[AQ_RUNNING] || goes_before(other, self))) running = i;
+        if (!other->leases[AQ_RUNNING] && (first_waiting < 0 || goes_before(other, &others[first_waiting])))
+            first_waiting = i;
+    }
+    if (running >= 0 || first_waiting < 0) return running;
+    const struct aq_claim *next = &others[first_waiting];
+    if (!self->leases[AQ_RUNNING]) return goes_before(next, self) ? first_waiting : -1;
+    int64_t quantum = as_virtual(AQ_QUANTUM, weight(self, self, others, count));
+    return lead(self->virtual_time, next->virtual_time) > quantum ? first_waiting : -1;
+}
+
+uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {
+    return self->virtual_time + (uint64_t)as_virtual(held, weight(self, self, others, count));
+}
+
+/* The rival that is furthest behind, or else whoever ran last, if that was after us. */
+static const struct aq_claim *pace_setter(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
+    const struct aq_claim *rival = NULL, *latest = NULL;
+    for (const struct aq_claim *other = others; other < others + count; other++) {
+        if (other->priority != self->priority || !other->has_virtual_time) continue;
+        if (aq_contends(other) && (!rival || goes_before(other, rival))) rival = other;
+        if (!latest || other->active_at > latest->active_at) latest = other;
+    }
+    if (rival) return rival;
+    return latest && (latest->active_at > self->active_at || !self->has_virtual_time) ? latest : NULL;
+}
+
+uint64_t aq_on_waking(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now) {
+    const struct aq_claim *setter = pace_setter(self, others, count);
+    if (!setter) return self->has_virtual_time ? self->virtual_time : 0;
+    /* Starting a quantum behind lets a tenant that wakes go next, without waiting out the holder's turn. */
+    double setter_weight = weight(setter, self, others, count);
+    uint64_t target = setter->virtual_time - (uint64_t)as_virtual(AQ_QUANTUM, setter_weight) - 1;
+    if (!self->has_virtual_time) return target;
+
+    /* A short break, such as one between training steps, forfeits only what the others gained in it. */
+    int64_t idle = now - self->active_at, behind = aq_max(lead(target, self->virtual_time), 0);
+    if (idle < AQ_LEASE) behind = aq_min(behind, as_virtual(idle, setter_weight));
+    return self->virtual_time + (uint64_t)behind;
+}

@@ -1,0 +1,35 @@
+/* Whose turn it is. Pure: every tenant runs the same rules on the same claims and reaches the same answer.
+ *
+ * A tenant's virtual time advances, while it holds the turn, by the time held divided by its weight.
+ * Among equal priorities the lowest virtual time goes next. */
+#pragma once
+
+#include "record.h"
+
+/* A record's head, checked. */
+struct aq_claim {
+    uint64_t id; /* breaks ties */
+    int percent, priority;
+    int64_t leases[AQ_LEASES]; /* 0 where expired or not credible */
+    bool has_virtual_time;
+    uint64_t virtual_time;
+    int64_t active_at;
+};
+
+/* False for a head that is damaged or of another version: such a tenant delays nobody. */
+bool aq_read_claim(const struct aq_record_head *head, uint64_t id, int64_t now, struct aq_claim *claim);
+
+/* Virtual time is 48 bits that wrap, stored with a check so that stray bytes cannot pass for it. */
+uint64_t aq_seal(uint64_t virtual_time);
+bool aq_unseal(uint64_t sealed, uint64_t *virtual_time);
+
+static inline bool aq_contends(const struct aq_claim *claim) {
+    return claim->leases[AQ_RUNNING] || claim->leases[AQ_WAITING];
+}
+
+/* The index of the neighbour to wait for, or -1 to go ahead. */
+int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count);
+/* Virtual time after holding the turn for `held` more nanoseconds. */
+uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held);
+/* Virtual time for a tenant that has work again. Time spent idle earns no credit. */
+uint64_t aq_on_waking(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);

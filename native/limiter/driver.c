@@ -1,0 +1,70 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+struct aq_cuda aq_cuda;
+struct aq_nvml aq_nvml;
+atomic_bool aq_library_bound[2];
+
+/* Sanitizers call dlsym while they start, before instrumented code can run. */
+__attribute__((no_sanitize("address", "thread"))) aq_dlsym_function aq_real_dlsym(void) {
+    static aq_dlsym_function cached;
+    aq_dlsym_function function = __atomic_load_n(&cached, __ATOMIC_RELAXED);
+    if (!function) {
+#if defined(__x86_64__)
+        function = (aq_dlsym_function)dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+#else
+        function = (aq_dlsym_function)dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.17");
+#endif
+        __atomic_store_n(&cached, function, __ATOMIC_RELAXED);
+    }
+    return function;
+}
+
+#define RESOLVE(name) table.name = (AQ_REAL(name))aq_real_dlsym()(handle, #name);
+#define STREAM_HOOK(name, suffix, parameters, result) HOOK(name, , ) HOOK(name##suffix, , )
+
+static struct aq_cuda resolve_cuda(void *handle) {
+    struct aq_cuda table;
+#define HOOK(name, parameters, result) RESOLVE(name)
+#define NVML_HOOK(name, parameters, result)
+#include "hooks.def"
+#undef HOOK
+#undef NVML_HOOK
+    AQ_CUDA_CALLS(RESOLVE)
+    return table;
+}
+
+static struct aq_nvml resolve_nvml(void *handle) {
+    struct aq_nvml table;
+#define HOOK(name, parameters, result)
+#define NVML_HOOK(name, parameters, result) RESOLVE(name)
+#include "hooks.def"
+    AQ_NVML_CALLS(RESOLVE)
+    return table;
+}
+
+bool aq_bind_library(enum aq_library library, bool load) {
+    static pthread_mutex_t publishing = PTHREAD_MUTEX_INITIALIZER;
+    if (atomic_load(&aq_library_bound[library])) return true;
+
+    /* No lock of ours is held while we call the loader: a constructor, which runs under the loader's
+     * lock, may be on its way here. Threads that race find the same addresses. */
+    const char *name = library == AQ_CUDA ? "libcuda.so.1" : "libnvidia-ml.so.1";
+    void *handle = dlopen(name, RTLD_LAZY | (load ? 0 : RTLD_NOLOAD));
+    struct aq_cuda cuda = handle && library == AQ_CUDA ? resolve_cuda(handle) : (struct aq_cuda){0};
+    struct aq_nvml nvml = handle && library == AQ_NVML ? resolve_nvml(handle) : (struct aq_nvml){0};
+    dlerror(); /* the program must not find our failed lookups there */
+    if (!handle) return false;
+
+    pthread_mutex_lock(&publishing);
+    if (!atomic_load(&aq_library_bound[library])) {
+        if (library == AQ_CUDA)
+            aq_cuda = cuda;
+        else
+            aq_nvml = nvml;
+        atomic_store(&aq_library_bound[library], true);
+    }
+    pthread_mutex_unlock(&publishing);
+    return true;
+}

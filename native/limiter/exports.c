@@ -1,0 +1,48 @@
+/* The functions that programs call in place of the driver's. */
+#include "compute/gate.h"
+#include "lookup.h"
+#include "memory/hooks.h"
+#include "memory/ledger.h"
+#include "process.h"
+#include "views.h"
+
+#define EXPORT(library, table, type, absent, name, default_stream, parameters, result)                       \
+    __attribute__((visibility("default"))) type name parameters {                                            \
+        if (!aq_have(library) || !table.name) return absent;                                                 \
+        AQ_REAL(name) real = table.name;                                                                     \
+        __attribute__((unused)) const CUstream null_stream = default_stream;                                 \
+        return result;                                                                                       \
+    }
+
+#define CUDA_EXPORT(...) EXPORT(AQ_CUDA, aq_cuda, CUresult, CUDA_ERROR_NOT_FOUND, __VA_ARGS__)
+#define HOOK(name, parameters, result) CUDA_EXPORT(name, NULL, parameters, result)
+#define STREAM_HOOK(name, suffix, parameters, result)                                                        \
+    CUDA_EXPORT(name, CU_STREAM_LEGACY, parameters, result)                                                  \
+    CUDA_EXPORT(name##suffix, CU_STREAM_PER_THREAD, parameters, result)
+#define NVML_HOOK(name, parameters, result)                                                                  \
+    EXPORT(AQ_NVML, aq_nvml, nvmlReturn_t, NVML_ERROR_LIBRARY_NOT_FOUND, name, NULL, parameters, result)
+
+#define STREAM(s) ((CUstream)(s) ?: null_stream)
+
+#define GROWING(arguments)                                                                                   \
+    ({                                                                                                       \
+        CUresult status = real arguments;                                                                    \
+        aq_note_possible_growth();                                                                           \
+        status;                                                                                              \
+    })
+
+#define GATED(s, work, arguments)                                                                            \
+    ({                                                                                                       \
+        struct aq_lane *to_close = aq_any_gate_on() ? aq_gate_enter(STREAM(s), work) : NULL;                 \
+        CUresult outcome = GROWING(arguments);                                                               \
+        if (to_close) aq_gate_leave(to_close, outcome == CUDA_SUCCESS);                                      \
+        outcome;                                                                                             \
+    })
+
+#define WAITING(s, arguments)                                                                                \
+    ({                                                                                                       \
+        if (aq_any_gate_on()) aq_gate_break(STREAM(s));                                                      \
+        real arguments;                                                                                      \
+    })
+
+#include "hooks.def"

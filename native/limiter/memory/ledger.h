@@ -1,0 +1,54 @@
+/* What this process holds on one GPU. Every allocation goes through aq_reserve and aq_commit.
+ *
+ * The ledger is fast but knows only what the hooks tell it. NVML's per-process figure is slow but
+ * true. Settling stores the difference, so contexts, modules and calls nobody listed count too. */
+#pragma once
+
+#include "driver.h"
+
+/* The driver takes memory from the card in blocks of this size. */
+#define AQ_BLOCK (2 * AQ_MIB)
+
+struct aq_gpu;
+
+struct aq_ledger {
+    pthread_mutex_t lock; /* never held across a call into the driver */
+    int64_t tracked;      /* what the hooks have seen the driver take */
+    int64_t managed;      /* which NVML leaves out */
+    int64_t pending;      /* reserved for allocations under way */
+    int64_t unexplained;  /* NVML's figure less `tracked`, when last settled */
+    int64_t turnover;     /* all bytes ever charged or credited; shows that a reading of NVML went stale */
+    int64_t settled_turnover, settled_tracked;
+    atomic_bool may_have_grown;
+    atomic_bool refusal_reported;
+};
+
+/* Rounds up, and makes absurd sizes merely too large. */
+static inline int64_t aq_round_up(uint64_t size, int64_t unit) {
+    const uint64_t absurd = (uint64_t)1 << 49;
+    return ((int64_t)(size < absurd ? size : absurd) + unit - 1) / unit * unit;
+}
+
+/* Sets `bytes` aside before the driver is asked, so that the card never holds more than the limit.
+ * False is a refusal, given only after everything that can be freed or corrected has been. */
+bool aq_reserve(struct aq_gpu *gpu, int64_t bytes);
+/* The same with no refusal reported, for a caller that has another way. */
+bool aq_try_reserve(struct aq_gpu *gpu, int64_t bytes);
+/* Ends a reservation, which may be 0, and charges `bytes`, which is negative for a credit. */
+void aq_commit(struct aq_gpu *gpu, int64_t reserved, int64_t bytes, bool managed);
+/* For `bytes` that were charged with no reservation. False is a refusal: the caller gives them back. */
+bool aq_may_keep(struct aq_gpu *gpu, int64_t bytes);
+
+/* Replaces the ledger's guess by NVML's figure. Returns by how much that was higher. */
+int64_t aq_settle(struct aq_gpu *gpu);
+/* Brings the tenant's total up to date, as far as anything may have changed. */
+void aq_review_ledger(struct aq_gpu *gpu);
+/* The last context on the GPU is gone, and with it whatever only NVML knew of. */
+void aq_forget_unexplained(struct aq_gpu *gpu);
+
+/* One flag for all GPUs, because finding a launch's GPU would cost more than the launch may. */
+extern atomic_bool aq_growth_possible;
+
+static inline void aq_note_possible_growth(void) {
+    if (!atomic_load_explicit(&aq_growth_possible, memory_order_relaxed)) aq_growth_possible = true;
+}

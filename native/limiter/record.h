@@ -1,0 +1,78 @@
+/* The usage record: one file per tenant and GPU, which the tenant's processes map and everyone else
+ * only reads. aliquot/limiter/records.py holds the same layout, and docs/formats.md describes it. */
+#pragma once
+
+#include "os.h"
+
+#define AQ_RECORD_MAGIC 0x45474153554c4141u /* "AALUSAGE" */
+#define AQ_RECORD_SUFFIX ".usage"
+
+enum {
+    AQ_RECORD_VERSION = 1,
+    AQ_SLOTS = 1024,
+    AQ_TIMELINE_WORDS = 4096,
+    /* A process holds the lock on byte AQ_FIRST_SLOT_LOCK + i for as long as it owns slot i. Forked
+     * children inherit it, just as they inherit the descriptors that keep its GPU memory alive. */
+    AQ_FIRST_SLOT_LOCK = 1,
+};
+
+/* A claim on the GPU is a set of deadlines that its owner keeps renewing. */
+enum aq_lease { AQ_RUNNING, AQ_WAITING, AQ_OVERRUNNING, AQ_LEASES };
+
+/* What neighbours read, in one pread. */
+struct aq_record_head {
+    _Atomic uint64_t magic;
+    _Atomic uint32_t version;
+    _Atomic uint32_t changes; /* futex word, bumped when the claim changes */
+    _Atomic uint32_t percent, priority;
+    _Atomic int64_t leases[AQ_LEASES];
+    _Atomic uint64_t virtual_time; /* sealed, see turns.h */
+    _Atomic int64_t active_at;
+};
+
+struct aq_slot {
+    _Atomic int64_t held; /* bytes, with `managed` and allocations under way */
+    _Atomic int64_t managed;
+    _Atomic int64_t leases[AQ_LEASES];
+    _Atomic uint64_t pid_namespace; /* the inode; with `pid` only for reports, never for identity */
+    _Atomic uint32_t pid;
+    uint8_t reserved[12];
+};
+
+struct aq_record {
+    struct aq_record_head head;
+    _Atomic int64_t memory_limit;
+    _Atomic uint32_t cap, slots_used;
+    _Atomic int64_t paid_until;    /* when the GPU time used so far will have been earned under the cap */
+    _Atomic int64_t charged_until; /* how far holding the turn has been added to the virtual time */
+    _Atomic int64_t gpu_time, time_at_gate, refusals, launched_at;
+    /* From the agent: NVML's figure less the ledgers', and when that stops counting. */
+    _Atomic int64_t correction, correction_until;
+    uint8_t reserved[4096 - 144];
+    struct aq_slot slots[AQ_SLOTS];
+    _Atomic uint64_t timeline[AQ_TIMELINE_WORDS];
+};
+
+_Static_assert(sizeof(struct aq_record_head) == 64 && sizeof(struct aq_slot) == 64, "stored layout");
+_Static_assert(offsetof(struct aq_record, slots) == 4096 && sizeof(struct aq_record) == 102400, "stored layout");
+
+struct aq_record_file {
+    int fd;
+    struct aq_record *record;
+    struct aq_slot *_Atomic slot; /* this process's, once it has one */
+};
+
+/* Returns NULL, or what is wrong. */
+const char *aq_open_record(struct aq_record_file *file, const char *path, bool create);
+/* The caller keeps other threads out of these two. */
+bool aq_claim_slot(struct aq_record_file *file);
+void aq_clear_dead_slots(struct aq_record_file *file);
+
+static inline size_t aq_slots_used(const struct aq_record *record) {
+    return (size_t)aq_min(record->slots_used, AQ_SLOTS);
+}
+
+/* Bytes held by all of the tenant's processes. */
+int64_t aq_tenant_held(const struct aq_record *record);
+/* The same for a reader that may not write to the record, so that dead processes are left out. */
+int64_t aq_tenant_held_by_living(const struct aq_record_file *file);

@@ -1,0 +1,39 @@
+/* This process's tenant and its GPUs. */
+#pragma once
+
+#include "driver.h"
+#include "grant.h"
+#include "memory/ledger.h"
+#include "record.h"
+
+struct aq_gpu {
+    char uuid[AQ_UUID_SIZE];
+    char directory[PATH_MAX];
+    int index; /* as the tenant counts its GPUs */
+    struct aq_record_file file;
+
+    /* The share. It changes when the grant file does. */
+    _Atomic int64_t memory_limit;
+    _Atomic int percent, cap, priority;
+
+    /* Set by cuInit. */
+    CUdevice device;
+    struct aq_ledger ledger;
+    struct aq_gate *gate;
+};
+
+enum aq_standing {
+    AQ_UNLIMITED, /* no grant and no variables: every call passes through */
+    AQ_GRANTED,
+    AQ_SELF_LIMITED, /* preloaded by hand, with HAMi's variables */
+    AQ_BROKEN,       /* the limits cannot be read, so the GPU is refused */
+};
+
+/* Reads the grant on first use. */
+enum aq_standing aq_standing(void);
+/* The grant as it stood at first use. Its GPUs never change. */
+const struct aq_grant *aq_grant(void);
+/* Opens the GPU's usage record on first use. NULL, after one line that says why, if it cannot. */
+struct aq_gpu *aq_open_gpu(const char *uuid, int index);
+/* Takes up a changed grant file, and mends the record's head if something has overwritten it. */
+void aq_refresh_share(struct aq_gpu *gpu);

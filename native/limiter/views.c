@@ -1,0 +1,135 @@
+#include "views.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "process.h"
+
+#define VISIBLE_VARIABLE "CUDA_VISIBLE_DEVICES"
+
+/* Whether an entry of CUDA_VISIBLE_DEVICES, an index or the start of a UUID, means this GPU. */
+static bool entry_means(const char *entry, const char *uuid, int index) {
+    char *end;
+    long number = strtol(entry, &end, 10);
+    size_t length = strcspn(entry, ", ");
+    return end != entry ? number == index : length > 4 && strncmp(entry, uuid, length) == 0;
+}
+
+static const char *next_entry(const char *entry) {
+    entry = strchr(entry, ',');
+    return entry ? entry + 1 + strspn(entry + 1, " ") : NULL;
+}
+
+/* Scripts set CUDA_VISIBLE_DEVICES=0 and mean "my first GPU", so indices count within the grant. */
+static void list_visible_gpus(const char *asked, char *list) {
+    const struct aq_grant *grant = aq_grant();
+    const char *entry = asked;
+    for (size_t listed = 0; listed < grant->gpu_count && (entry || !asked); listed++) {
+        size_t place = asked ? 0 : listed;
+        while (asked && place < grant->gpu_count && !entry_means(entry, grant->gpus[place].uuid, (int)place)) place++;
+        if (place == grant->gpu_count) break; /* the driver, too, stops at the first entry that it cannot use */
+        strcat(strcat(list, listed ? "," : ""), grant->gpus[place].uuid);
+        if (asked) entry = next_entry(entry);
+    }
+}
+
+CUresult aq_init_with_granted_gpus(AQ_REAL(cuInit) real, unsigned flags) {
+    if (aq_standing() != AQ_GRANTED) return real(flags);
+    char list[AQ_MAX_GPUS * AQ_UUID_SIZE] = "";
+    const char *asked = getenv(VISIBLE_VARIABLE);
+    list_visible_gpus(asked, list);
+    if (asked && strcmp(asked, list) == 0) return real(flags);
+
+    char *original = asked ? strdup(asked) : NULL;
+    setenv(VISIBLE_VARIABLE, list, true);
+    CUresult status = real(flags);
+    if (original)
+        setenv(VISIBLE_VARIABLE, original, true);
+    else
+        unsetenv(VISIBLE_VARIABLE);
+    free(original);
+    return status;
+}
+
+/* Whole blocks only, so that what is reported free can be allocated; and never more than the card has. */
+static uint64_t free_in_share(const struct aq_gpu *gpu, int64_t held, uint64_t free_on_card) {
+    return (uint64_t)aq_min(aq_max(gpu->memory_limit - held, 0) / AQ_BLOCK * AQ_BLOCK, (int64_t)free_on_card);
+}
+
+CUresult aq_show_free(AQ_REAL(cuMemGetInfo_v2) real, size_t *available, size_t *total) {
+    CUresult status = real(available, total);
+    struct aq_gpu *gpu = status == CUDA_SUCCESS ? aq_current_gpu() : NULL;
+    if (!gpu || !gpu->memory_limit) return status;
+    aq_review_ledger(gpu);
+    if (available) *available = free_in_share(gpu, aq_tenant_held(gpu->file.record), *available);
+    return aq_show_total(status, total, gpu->device);
+}
+
+CUresult aq_show_total(CUresult status, size_t *total, CUdevice device) {
+    struct aq_gpu *gpu = aq_gpu_of_device(device);
+    if (status == CUDA_SUCCESS && total && gpu && gpu->memory_limit)
+        *total = (size_t)aq_min(gpu->memory_limit, (int64_t)*total);
+    return status;
+}
+
+static bool read_uuid(nvmlDevice_t device, char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE]) {
+    return aq_nvml.nvmlDeviceGetUUID(device, uuid, NVML_DEVICE_UUID_V2_BUFFER_SIZE) == NVML_SUCCESS;
+}
+
+/* The index that CUDA would give the GPU, for a process that may never call CUDA. -1 if it is hidden. */
+static int visible_index(nvmlDevice_t device, const char *uuid) {
+    if (aq_standing() == AQ_GRANTED) return aq_find_granted(aq_grant(), uuid);
+    unsigned index;
+    if (aq_nvml.nvmlDeviceGetIndex(device, &index) != NVML_SUCCESS) return -1;
+    const char *entry = getenv(VISIBLE_VARIABLE);
+    if (!entry) return (int)index;
+    for (int place = 0; entry; entry = next_entry(entry), place++)
+        if (entry_means(entry, uuid, (int)index)) return place;
+    return -1;
+}
+
+nvmlReturn_t aq_show_memory(nvmlReturn_t status, nvmlDevice_t device, nvmlMemory_t *memory) {
+    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+    bool limited = aq_standing() == AQ_GRANTED || aq_standing() == AQ_SELF_LIMITED;
+    if (status != NVML_SUCCESS || !limited || !read_uuid(device, uuid)) return status;
+    int index = visible_index(device, uuid);
+    struct aq_gpu *gpu = index < 0 ? NULL : aq_open_gpu(uuid, index);
+    if (!gpu || !gpu->memory_limit) return status;
+
+    if (aq_limiting() && gpu->file.slot) aq_review_ledger(gpu);
+    int64_t held = aq_tenant_held_by_living(&gpu->file);
+    memory->total = (uint64_t)aq_min(gpu->memory_limit, (int64_t)memory->total);
+    memory->used = (uint64_t)aq_min(held, (int64_t)memory->total);
+    memory->free = free_in_share(gpu, held, memory->free);
+    return status;
+}
+
+nvmlReturn_t aq_show_memory_v2(nvmlReturn_t status, nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    if (status != NVML_SUCCESS) return status;
+    nvmlMemory_t shown = {.total = memory->total, .free = memory->free, .used = memory->used};
+    aq_show_memory(status, device, &shown);
+    if (shown.total != memory->total) memory->reserved = 0;
+    memory->total = shown.total;
+    memory->free = shown.free;
+    memory->used = shown.used;
+    return status;
+}
+
+nvmlReturn_t aq_show_count(nvmlReturn_t status, unsigned *count) {
+    if (status == NVML_SUCCESS && aq_standing() == AQ_GRANTED) *count = (unsigned)aq_grant()->gpu_count;
+    return status;
+}
+
+nvmlReturn_t aq_show_device(AQ_REAL(nvmlDeviceGetHandleByIndex_v2) real, unsigned index, nvmlDevice_t *out) {
+    if (aq_standing() != AQ_GRANTED) return real(index, out);
+    if (index >= aq_grant()->gpu_count) return NVML_ERROR_INVALID_ARGUMENT;
+    return aq_nvml.nvmlDeviceGetHandleByUUID(aq_grant()->gpus[index].uuid, out);
+}
+
+nvmlReturn_t aq_show_index(nvmlReturn_t status, nvmlDevice_t device, unsigned *index) {
+    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+    if (status != NVML_SUCCESS || aq_standing() != AQ_GRANTED || !read_uuid(device, uuid)) return status;
+    int place = aq_find_granted(aq_grant(), uuid);
+    if (place >= 0) *index = (unsigned)place;
+    return status;
+}
