@@ -29,13 +29,14 @@ class Library:
 LIBRARIES: tuple[Library, ...] = (
     # The hook that tells a container's loader of the driver
     Library("aliquot-ldcache", ("ldcache/*.c",), program=True),
-    # The limiter
     # The simulated driver. With -Bsymbolic its inner calls never reach a preloaded library.
     Library("sim/libcuda.so.1", ("sim/node.c", "sim/cuda/*.c"), ("-Wl,-Bsymbolic",)),
     Library("sim/libnvidia-ml.so.1", ("sim/node.c", "sim/nvml/*.c"), ("-Wl,-Bsymbolic",)),
     Library("sim/libnvidia-ptxjitcompiler.so.1", ("sim/compiler.c",)),
     Library("sim/libnvidia-nvvm.so.4", ("sim/compiler.c",)),
     Library("sim/nvidia-smi", ("sim/smi/*.c",), program=True),
+    # The limiter. Its own references to the hooks must not be bound to anyone else's functions.
+    Library("libaliquot.so", ("limiter/**/*.c",), ("-Wl,-Bsymbolic",)),
 )
 
 

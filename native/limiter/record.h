@@ -4,7 +4,7 @@
 
 #include "os.h"
 
-#define AQ_RECORD_MAGIC 0x45474153554c4141u /* "AALUSAGE" */
+#define AQ_RECORD_MAGIC 0x4547415355514c41u /* "ALQUSAGE" */
 #define AQ_RECORD_SUFFIX ".usage"
 
 enum {

@@ -12,6 +12,7 @@ from aliquot.core.errors import AliquotError
 # does not pay for gRPC and the Kubernetes client.
 COMMANDS: tuple[str, ...] = (
     # One machine
+    "run",
     "sim",
     # Files and nodes
     "labels",

@@ -1,0 +1,47 @@
+from pathlib import PurePath
+
+import click
+
+from aliquot.core.errors import InputError
+from aliquot.core.quantities import parse_compute, parse_memory
+from aliquot.core.shares import Priority
+from aliquot.limiter.launch import Request, become_tenant
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--memory", metavar="SIZE", help="GPU memory, contexts included: 4Gi, 1.5g, 4096Mi or 25%.")
+@click.option("--compute", metavar="PERCENT", help="GPU time, from 1 to 100. A cap, unless --burst is given.")
+@click.option("--burst", is_flag=True, help="Make --compute a guarantee, and borrow time that is idle.")
+@click.option(
+    "--priority",
+    type=click.Choice(["high", "normal", "low"], case_sensitive=False),
+    default="normal",
+    help="Lower tenants yield whenever a higher one has work.",
+)
+@click.option("--gpu", metavar="INDEX|UUID", help="The GPU to use. By default, the least busy one with room.")
+@click.option("--name", help="What to call the tenant. By default, the program's name.")
+@click.argument("program", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    memory: str | None,
+    compute: str | None,
+    burst: bool,
+    priority: str,
+    gpu: str | None,
+    name: str | None,
+    program: tuple[str, ...],
+) -> None:
+    """Run a program on a share of a GPU.
+
+    CMD and all its children are one tenant, with one budget. They see only their GPU, as large as the share.
+    """
+    if not program[0]:
+        raise InputError("the command is empty: name a program after --")
+    request = Request(
+        name=name or PurePath(program[0]).name,
+        memory=None if memory is None else parse_memory(memory),
+        compute=None if compute is None else parse_compute(compute),
+        burst=burst,
+        priority=Priority(priority),
+        gpu=gpu,
+    )
+    become_tenant(request, program)

@@ -1,0 +1,163 @@
+"""Usage records, in the layout of native/limiter/record.h. Tenants write them, so none is trusted."""
+
+import fcntl
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from aliquot.core.shares import Priority, Share
+
+VERSION = 1
+SIZE = 102_400
+SUFFIX = ".usage"
+
+_MAGIC = b"ALQUSAGE"
+_PRIORITIES = {1: Priority.LOW, 2: Priority.NORMAL, 3: Priority.HIGH}
+_SHARE = struct.Struct("=8sI4xII40xqI")  # magic, version, percent, priority, memory limit, cap
+_TOTALS = struct.Struct("=I16x6q")
+_CORRECTION = struct.Struct("=2q")
+_CORRECTION_OFFSET = 128
+_CORRECTION_LIFE = 30 * 10**9
+_SLOT = struct.Struct("=2q24xQI12x")
+_SLOTS_OFFSET = 4096
+_SLOTS = 1024
+_LOCK = struct.Struct("@hhqqi4x")
+
+
+@dataclass(frozen=True)
+class ProcessUsage:
+    pid: int
+    """As the process itself sees it."""
+    pid_namespace: int
+    """The inode of its `/proc/PID/ns/pid`."""
+    memory: int
+    managed_memory: int
+    """The part of `memory` that NVML's figure leaves out."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One tenant on one GPU."""
+
+    share: Share
+    """What the limiter holds it to, which variables may have made less than its grant."""
+    processes: tuple[ProcessUsage, ...]
+    memory: int
+    gpu_seconds: float
+    """Counted only while the tenant is capped or has a neighbour."""
+    gate_seconds: float
+    refusals: int
+    seconds_since_launch: float | None
+
+    @property
+    def device_memory(self) -> int:
+        """What the ledgers expect NVML to show for the tenant's processes together."""
+        return sum(process.memory - process.managed_memory for process in self.processes)
+
+
+@contextmanager
+def open_untrusted(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """Open a file that its owner may have swapped for a link or a pipe."""
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise OSError(f"{path} is not a regular file")
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _is_locked(fd: int, start: int, length: int, against: int) -> bool:
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _LOCK.pack(against, os.SEEK_SET, start, length, 0))
+    return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def blank_record(share: Share) -> bytes:
+    priority = next(number for number, known in _PRIORITIES.items() if known == share.priority)
+    percent = share.compute or 0
+    cap = 0 if share.burst or percent == 100 else percent
+    return _SHARE.pack(_MAGIC, VERSION, percent, priority, share.memory or 0, cap).ljust(SIZE, b"\0")
+
+
+def hold_open(path: Path) -> int:
+    """A descriptor that marks the record as in use for as long as any process has it."""
+    fd = os.open(path, os.O_RDONLY)
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+    return fd
+
+
+def is_in_use(path: Path) -> bool:
+    try:
+        with open_untrusted(path) as fd:
+            return _is_locked(fd, 0, 1 + _SLOTS, fcntl.F_WRLCK)
+    except OSError:
+        return False
+
+
+def _read(fd: int) -> Usage | None:
+    head = os.pread(fd, _SHARE.size + _TOTALS.size, 0)
+    if len(head) < _SHARE.size + _TOTALS.size:
+        return None
+    magic, version, percent, priority, limit, cap = _SHARE.unpack_from(head)
+    if magic != _MAGIC or version != VERSION or priority not in _PRIORITIES or max(percent, cap) > 100:
+        return None
+    slots_used, gpu_time, gate_time, refusals, launched_at, correction, correction_until = (
+        _TOTALS.unpack_from(head, _SHARE.size)
+    )
+    slots = os.pread(fd, min(slots_used, _SLOTS) * _SLOT.size, _SLOTS_OFFSET)
+    whole_slots = _SLOT.iter_unpack(slots[: len(slots) - len(slots) % _SLOT.size])
+    processes = tuple(
+        ProcessUsage(pid, namespace, max(held, 0), max(min(managed, held), 0))
+        for index, (held, managed, namespace, pid) in enumerate(whole_slots)
+        if pid and _is_locked(fd, 1 + index, 1, fcntl.F_RDLCK)
+    )
+    now = time.monotonic_ns()
+    memory = sum(process.memory for process in processes)
+    return Usage(
+        share=Share(
+            max(limit, 0) or None,
+            cap or percent or None,
+            0 < percent < 100 and not cap,
+            _PRIORITIES[priority],
+        ),
+        processes=processes,
+        memory=max(memory + correction, 0) if memory and now < correction_until else memory,
+        gpu_seconds=max(gpu_time, 0) / 1e9,
+        gate_seconds=max(gate_time, 0) / 1e9,
+        refusals=max(refusals, 0),
+        seconds_since_launch=max(now - launched_at, 0) / 1e9 if launched_at > 0 else None,
+    )
+
+
+def read_usage(path: Path) -> Usage | None:
+    """None for a record that is missing, damaged or of another version."""
+    try:
+        with open_untrusted(path) as fd:
+            return _read(fd)
+    except OSError:
+        return None
+
+
+def supply_figure(path: Path, before: Usage, measured: int) -> bool:
+    """Tell a tenant that cannot find itself in NVML what NVML shows for all its processes together.
+
+    `before` was read just before NVML was asked. If the tenant has allocated or freed since, the two
+    cannot be compared, and the result is False. The figure lapses after 30 seconds.
+    """
+    try:
+        with open_untrusted(path, os.O_RDWR) as fd:
+            after = _read(fd)
+            if after is None or after.processes != before.processes:
+                return False
+            correction = _CORRECTION.pack(
+                measured - before.device_memory, time.monotonic_ns() + _CORRECTION_LIFE
+            )
+            os.pwrite(fd, correction, _CORRECTION_OFFSET)
+    except OSError:
+        return False
+    return True
