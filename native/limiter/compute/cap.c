@@ -50,6 +50,7 @@ void aq_charge_interval(struct aq_record *record, int cap, int64_t start, int64_
 
 int64_t aq_debt(struct aq_record *record, int cap, int64_t now) {
     int64_t paid = record->paid_until;
-    if (paid > now + 100 * LONGEST_CREDIBLE_DEBT) record->paid_until = paid = now; /* a damaged record */
+    /* A new tenant starts without credit, and so does one whose record is damaged. */
+    if (!paid || paid > now + 100 * LONGEST_CREDIBLE_DEBT) record->paid_until = paid = now;
     return aq_max(paid, now - credit_window(cap)) - now;
 }

@@ -74,7 +74,7 @@ class StateDirectory:
         return self.path / "gpus" / uuid / f"{tenant}{records.SUFFIX}"
 
     def make_shared(self, *below: str) -> Path:
-        """Sticky and open to all, like /tmp: every user can add to it, and none can remove another's files."""
+        """Sticky and open to all, like /tmp: any user can add to it, and none can remove what others add."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for depth in range(len(below) + 1):
             folder = self.path.joinpath(*below[:depth])
