@@ -1,0 +1,1 @@
+"""The limiter on a real GPU, beside its peers. Run `python -m bench.limiter --help`."""

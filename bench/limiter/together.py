@@ -1,0 +1,116 @@
+"""Cases in which tenants compete."""
+
+from contextlib import ExitStack, contextmanager
+
+from bench.limiter.alone import time_calls, window
+from bench.limiter.systems import Share, Worker, new_card
+
+PERCENTS = (10, 30, 60)
+UNLIKE = ("long kernels", "tiny kernels", "graph replay")
+LONG_BACKGROUNDS = ("100 ms kernels", "100 ms graphs")
+
+
+@contextmanager
+def tenants(systems, shares, card=None):
+    """For each system, one worker per share. All import together, and none touches the GPU until asked."""
+    with ExitStack() as stack:
+        groups = []
+        for system in systems:
+            shared = card or new_card()
+            groups.append([stack.enter_context(Worker(system, share, card=shared)) for share in shares])
+        for worker in (worker for group in groups for worker in group):
+            worker.ask()
+        yield groups
+
+
+@contextmanager
+def in_turn(system, group):
+    with system.running(), ExitStack() as stack:
+        yield [stack.enter_context(worker) for worker in group]
+
+
+def load(workers, names):
+    for worker, name in zip(workers, names, strict=True):
+        worker.send(load=name)
+    for worker in workers:
+        worker.receive()
+
+
+def race(workers, names, warm_up, seconds):
+    times = window(warm_up, seconds)
+    for worker, name in zip(workers, names, strict=True):
+        worker.send(run=name, times=times)
+    return [worker.receive()["rate"] for worker in workers]
+
+
+def shares(card, systems, options):
+    """Throughput as a percent of the same work alone on the bare card: its part of the GPU time."""
+    cases = {"trainers": ("training",) * 3, "unlike work": UNLIKE}
+    results, alone = {case: {} for case in cases}, {}
+    with tenants(systems, [Share(compute=percent) for percent in PERCENTS]) as groups:
+        for system, group in zip(systems, groups, strict=True):
+            with in_turn(system, group) as workers:
+                for case, names in cases.items():
+                    load(workers, names)
+                    for worker, name in zip(workers, names, strict=True):
+                        if name not in alone:
+                            alone[name] = race([worker], [name], 0.5, options.seconds / 2)[0]
+                    rates = race(workers, names, 1, options.seconds * 1.5)
+                    results[case][system.name] = [
+                        100 * r / alone[n] for r, n in zip(rates, names, strict=True)
+                    ]
+    return results
+
+
+def _serve_beside(server, background, name, seconds):
+    times = window(0.5, seconds)
+    if background:
+        background.send(run=name, times=times)
+    answer = server.ask(run="graph replay", serve=True, times=times)
+    return answer | (background.receive() if background else {})
+
+
+def tail(card, systems, options):
+    results, alone = {}, {}
+    with tenants(systems, [Share(high=True), Share()]) as groups:
+        for system, group in zip(systems, groups, strict=True):
+            with in_turn(system, group) as (server, background):
+                load([server, background], ["graph replay", "training"])
+                if system is systems[0]:
+                    results["alone"] = _serve_beside(server, None, None, options.seconds * 2)
+                for name in ("training", *(LONG_BACKGROUNDS if system in systems[:2] else ())):
+                    if name != "training":
+                        background.ask(load=name)
+                    if name not in alone:
+                        alone[name] = race([background], [name], 0.5, options.seconds / 2)[0]
+                    answer = _serve_beside(
+                        server, background, name, options.seconds * (3 if name == "training" else 1)
+                    )
+                    answer["background"] = 100 * answer.pop("rate") / alone[name]
+                    results.setdefault(name, {})[system.name] = answer
+    return results
+
+
+def sixteen(card, systems, options):
+    results, names = {}, ["small matmuls"] * 16
+    for system in systems:
+        with tenants([system], [Share(2048)] * 16) as groups, in_turn(system, groups[0]) as workers:
+            load(workers, names)
+            results[system.name] = race(workers, names, 1, options.seconds * 1.5)
+    return results
+
+
+def contended_launch(card, systems, options):
+    """The time per launch beside a neighbour that is idle, and beside one that trains flat out."""
+    results, shared = {}, new_card()
+    with tenants(systems[:2], [Share()], shared) as groups:
+        for system, group in zip(systems, groups, strict=False):
+            with in_turn(system, group) as (trainer,):
+                trainer.ask(load="training")
+                idle = [time_calls(system, Share(4096), "calls", shared)["launch"] for _ in range(3)]
+                trainer.send(run="training", times=window(0, 30))
+                results[system.name] = {
+                    "idle": idle,
+                    "busy": time_calls(system, Share(4096), "calls", shared)["launch"],
+                }
+    return results
