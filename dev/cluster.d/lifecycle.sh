@@ -3,6 +3,17 @@
 
 build_package() { is_unpacked || make -s -C "$REPO" setup >&2; }
 
+install_everything() {
+  local download package
+  install_system_packages ip:iproute2 openssl:openssl make:make \
+    buildah:buildah netavark:netavark mmdebstrap:mmdebstrap
+  install_tools & download=$!
+  build_package & package=$!
+  prepare_image
+  wait "$download"
+  wait "$package"
+}
+
 check_machine() {
   local path h
   ! is_up || die "a cluster is up in $STATE: run down first, or choose another STATE"
@@ -45,17 +56,12 @@ cmd_control_plane() {
 }
 
 cmd_up() { # HELM ARGS
-  local n words download
+  local n words
   read -ra words <<<"$GPUS"
   ((${#words[@]} >= 1 && ${#words[@]} <= 9)) || die "GPUS must have one to nine words, such as \"2xT4 2xA100\""
   [[ " $GPUS " != *" host "* || ${#words[@]} == 1 ]] || die "GPUS=host must stand alone: nodes cannot share real GPUs"
   check_machine
-  is_unpacked || install_system_packages ip:iproute2 openssl:openssl make:make \
-    buildah:buildah netavark:netavark mmdebstrap:mmdebstrap
-  install_tools & download=$!
-  build_package
-  is_unpacked || prepare_image
-  wait "$download"
+  if is_unpacked; then check_unpacked; else install_everything; fi
   start_control_plane "${words[*]}"
   for n in $(node_numbers); do spawn "node-$n" "$n" _node "$n"; done
   prepare_image
@@ -92,5 +98,10 @@ cmd_test() { # PYTEST ARGS
   fi
   cd "$REPO" || exit
   [[ $* == *tests/* ]] || set -- tests/e2e "$@"
-  STATE=$STATE CACHE=$CACHE .venv/bin/pytest "$@"
+  export STATE CACHE
+  if is_unpacked; then
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$TOOLS/site:$REPO/src python3 -m pytest -p no:cacheprovider "$@"
+  else
+    .venv/bin/pytest "$@"
+  fi
 }

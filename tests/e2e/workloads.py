@@ -1,6 +1,9 @@
 """Pods for tests."""
 
+import yaml
+
 from aliquot.kube.kinds import NAMESPACES, PODS, Kind
+from tests.e2e.cluster import REPO
 from tests.e2e.waiting import wait_for
 
 IMAGE = "localhost/aliquot:dev"
@@ -8,6 +11,18 @@ BUSYBOX = "localhost/busybox:local"
 SLEEP = ("sleep", "infinity")
 ONE_GPU = {"nvidia.com/gpu": 1}
 SERVICE_ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts", namespaced=True)
+VECTOR_ADD = yaml.safe_load((REPO / "examples/vector-add.yaml").read_text())["spec"]["containers"][0][
+    "command"
+]
+"""Prints the GPU's name and UUID, then `Test PASSED`."""
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
 
 def container(name="main", command=SLEEP, limits=ONE_GPU, image=IMAGE, **fields):

@@ -23,6 +23,7 @@ COMMANDS: tuple[str, ...] = (
     # Services
     "agent",
     "controller",
+    "uninstall",
 )
 
 

@@ -1,0 +1,41 @@
+"""`aliquot uninstall`."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import click
+
+from aliquot.agent.uninstall import remove_files
+from aliquot.controller.uninstall import Uninstaller
+from aliquot.core.errors import AliquotError
+from aliquot.host.root import Root
+from aliquot.kube.client import Client
+
+
+async def _clean_cluster(namespace: str | None) -> list[str]:
+    node_pod = json.loads(os.environ.get("ALIQUOT_NODE_POD", "null"))
+    async with Client("aliquot-uninstall") as client:
+        return [left async for left in Uninstaller(client, namespace or client.namespace, node_pod).run()]
+
+
+@click.command("uninstall")
+@click.option("--namespace", envvar="POD_NAMESPACE", help="Where the release was.")
+@click.option("--node", is_flag=True, help="Remove the agent's files from this machine instead.")
+@click.option("--host-root", envvar="ALIQUOT_HOST_ROOT", default="/", type=Path, help="With --node.")
+@click.option("--kubelet-dir", envvar="ALIQUOT_KUBELET_DIR", default="/var/lib/kubelet", help="With --node.")
+@click.option("--json", "as_json", is_flag=True, help="Print what is left as JSON.")
+def command(namespace: str | None, node: bool, host_root: Path, kubelet_dir: str, as_json: bool) -> None:
+    """Remove labels, CRDs and files. `helm uninstall` runs this."""
+    left: list[str] = []
+    if node:
+        try:
+            remove_files(Root(host_root), kubelet_dir)
+        except OSError as error:
+            raise AliquotError(
+                f"cannot remove {error.filename}: {error.strerror}; this needs root"
+            ) from error
+    else:
+        left = asyncio.run(_clean_cluster(namespace))
+    click.echo(json.dumps({"left": left}) if as_json else "\n".join(left) or "Nothing of Aliquot's is left.")

@@ -1,0 +1,123 @@
+"""Removes what Aliquot made while it ran, which Helm does not know of. Safe to run again."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from aliquot.controller.context import LEASE_NAME
+from aliquot.core.errors import AliquotError, InputError
+from aliquot.core.labels import OWNED_ANNOTATION
+from aliquot.kube import kinds
+from aliquot.kube.client import Client, Selection
+from aliquot.kube.crds import definitions
+from aliquot.kube.errors import NotFound
+from aliquot.kube.kinds import CRDS, DAEMON_SETS, GPU_NODES, LEASES, NODES, PODS, Kind, Object
+from aliquot.kube.ownership import OWNED_LABEL, is_foreign_now
+
+OURS = f"{OWNED_LABEL}=true"
+SERVICES = "app.kubernetes.io/name=aliquot,app.kubernetes.io/component in (agent,controller)"
+CLEANERS = "app.kubernetes.io/name=aliquot,app.kubernetes.io/component=uninstall-node"
+OUR_KINDS = (kinds.CONFIG_MAPS, kinds.SECRETS, DAEMON_SETS, kinds.RUNTIME_CLASSES)
+OUR_CAPACITY = ("nvidia.com/gpumem", "nvidia.com/gpucores")
+PREFIX = "aliquot.dev/"
+PATIENCE_SECONDS = 90
+
+
+def node_patch(node: Object) -> Object:
+    """Takes off the labels that the agent set, and whatever has our prefix. Empty if there is nothing."""
+    labels, annotations = (node["metadata"].get(part) or {} for part in ("labels", "annotations"))
+    owned = annotations.get(OWNED_ANNOTATION, "").split(",")
+    removals = {
+        "labels": {key: None for key in labels if key in owned or key.startswith(PREFIX)},
+        "annotations": {key: None for key in annotations if key.startswith(PREFIX)},
+    }
+    return {"metadata": removals} if any(removals.values()) else {}
+
+
+def _is_ready(node: Object) -> bool:
+    conditions = node["status"].get("conditions", ())
+    return any((held["type"], held["status"]) == ("Ready", "True") for held in conditions)
+
+
+class Uninstaller:
+    def __init__(self, client: Client, namespace: str, node_pod: Object | None) -> None:
+        """`node_pod` is the pod that cleans one node. Without it, files on the nodes stay."""
+        self._client = client
+        self._namespace = namespace
+        self._node_pod = node_pod
+
+    async def run(self) -> AsyncIterator[str]:
+        """Yields a sentence about each thing that it leaves."""
+        client = self._client
+        for agents in await client.list(DAEMON_SETS, Selection(labels=SERVICES)):
+            where = agents["metadata"]["namespace"]
+            raise InputError(f"Aliquot is still installed in {where}: use `helm uninstall`, which runs this")
+        nodes = await client.list(NODES)
+        reachable = {node["metadata"]["name"] for node in nodes if _is_ready(node)}
+        # While they run, they would put everything back.
+        if running := await self._wait_for_pods(SERVICES, reachable):
+            raise AliquotError(f"our pods on {', '.join(sorted(running))} have not stopped: try again")
+        gpu_nodes = {obj["metadata"]["name"] for obj in await self._list(GPU_NODES)}
+        touched = [node for node in await client.list(NODES) if node_patch(node)]
+        visited = gpu_nodes | {node["metadata"]["name"] for node in touched}
+        for name in sorted((visited - reachable) | await self._clean_nodes(visited & reachable)):
+            yield f"files may be left on {name}: run `aliquot uninstall --node` there"
+        for node in touched:
+            await self._restore(node, has_gpus=node["metadata"]["name"] in gpu_nodes)
+        for kind in OUR_KINDS:
+            for obj in await client.list(kind, Selection(self._namespace, OURS, metadata_only=True)):
+                await client.delete(kind, obj["metadata"]["name"], self._namespace)
+        await client.delete(LEASES, LEASE_NAME, self._namespace)
+        for crd in definitions():
+            if left := await self._remove_crd(crd):
+                yield left
+
+    async def _list(self, kind: Kind) -> list[Object]:
+        try:
+            return await self._client.list(kind, Selection(metadata_only=True))
+        except NotFound:
+            return []
+
+    async def _wait_for_pods(self, labels: str, nodes: set[str]) -> set[str]:
+        """Returns those of `nodes` on which such a pod has still not ended."""
+        end = time.monotonic() + PATIENCE_SECONDS
+        selection = Selection(self._namespace, labels, "status.phase!=Succeeded,status.phase!=Failed")
+        while True:
+            busy = nodes & {pod["spec"].get("nodeName") for pod in await self._client.list(PODS, selection)}
+            if not busy or time.monotonic() > end:
+                return busy
+            await asyncio.sleep(0.5)
+
+    async def _clean_nodes(self, nodes: set[str]) -> set[str]:
+        """Returns the nodes that it could not clean."""
+        if self._node_pod is None:
+            return nodes
+        metadata = {**self._node_pod["metadata"], "namespace": self._namespace}
+        for node in sorted(nodes):
+            spec = {**self._node_pod["spec"], "nodeName": node}
+            await self._client.create(PODS, {"metadata": metadata, "spec": spec})
+        await self._wait_for_pods(CLEANERS, nodes)
+        pods = await self._client.list(PODS, Selection(self._namespace, CLEANERS))
+        for pod in pods:
+            await self._client.delete(PODS, pod["metadata"]["name"], self._namespace)
+        return nodes - {pod["spec"]["nodeName"] for pod in pods if pod["status"]["phase"] == "Succeeded"}
+
+    async def _restore(self, node: Object, has_gpus: bool) -> None:
+        name = node["metadata"]["name"]
+        if has_gpus and (ours := node["status"].get("capacity", {}).keys() & OUR_CAPACITY):
+            status = {"capacity": dict.fromkeys(ours), "allocatable": dict.fromkeys(ours)}
+            await self._client.patch(NODES, name, {"status": status}, subresource="status")
+        await self._client.patch(NODES, name, node_patch(node))
+
+    async def _remove_crd(self, crd: Object) -> str | None:
+        name, spec = crd["metadata"]["name"], crd["spec"]
+        if await is_foreign_now(self._client, name):
+            return None
+        kind = Kind(
+            f"{spec['group']}/{spec['versions'][0]['name']}", spec["names"]["kind"], spec["names"]["plural"]
+        )
+        # Deleting a CRD deletes its objects, and only GPUNodes are ours.
+        if kind != GPU_NODES and (objects := await self._list(kind)):
+            return f"kept the CRD {name}, which holds {len(objects)} object(s) of yours"
+        await self._client.delete(CRDS, name)
+        return None

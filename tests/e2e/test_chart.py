@@ -1,0 +1,97 @@
+"""What the chart renders. These need the cluster only for its helm."""
+
+import json
+
+import pytest
+import yaml
+
+from aliquot.core.documents import read_documents
+from tests.e2e.cluster import REPO
+
+
+@pytest.fixture
+def helm_template(cluster):
+    def run(*arguments, **values):
+        command = ["template", "aliquot", REPO / "deploy/chart", "--kube-version", "1.34.3", "--values", "-"]
+        return cluster.helm(*command, *arguments, stdin=json.dumps(values), check=False)
+
+    return run
+
+
+@pytest.fixture
+def render(helm_template):
+    def run(*arguments, **values):
+        done = helm_template(*arguments, **values)
+        assert done.returncode == 0, done.stderr
+        objects = filter(None, yaml.safe_load_all(done.stdout))
+        return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects}
+
+    return run
+
+
+def pod_specs(objects):
+    workloads = (obj for (kind, _), obj in objects.items() if kind in ("DaemonSet", "Deployment", "Job"))
+    specs = [workload["spec"]["template"]["spec"] for workload in workloads]
+    (job,) = objects["Job", "aliquot-uninstall"]["spec"]["template"]["spec"]["containers"]
+    return [*specs, json.loads(job["env"][0]["value"])["spec"]]
+
+
+def test_every_image_can_come_from_a_mirror(render):
+    mirror = {"imageRegistry": "mirror.example.com/gpu/", "imagePullSecrets": ["one", {"name": "two"}]}
+    for spec in pod_specs(render(**{"global": mirror})):
+        assert spec["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
+        for container in spec["containers"]:
+            assert container["image"].startswith("mirror.example.com/gpu/")
+            assert "//" not in container["image"]
+
+
+def test_on_openshift_each_privileged_account_has_the_scc_and_no_other_picks_a_user(render):
+    objects = render("--api-versions", "security.openshift.io/v1")
+    for spec in pod_specs(objects):
+        for context in (container["securityContext"] for container in spec["containers"]):
+            if context.get("privileged"):
+                rules = objects["Role", spec["serviceAccountName"]]["rules"]
+                assert any(
+                    rule["verbs"] == ["use"] and rule["resourceNames"] == ["privileged"] for rule in rules
+                )
+                assert context["seLinuxOptions"]["type"] == "spc_t"
+            else:
+                assert "runAsUser" not in context
+    assert "openshift" not in json.dumps([*render().values()])
+
+
+@pytest.mark.parametrize(
+    ("sharing", "resource"),
+    [
+        ({"mode": "fractional"}, {"replicas": 10}),
+        ({"mode": "timeSlicing", "replicas": 4, "enforce": True}, {"replicas": 4, "enforce": True}),
+    ],
+)
+def test_one_value_shares_every_gpu(render, sharing, resource):
+    objects = render(sharing=sharing)
+    choice = objects["ClusterPolicy", "gpu-cluster-policy"]["spec"]["devicePlugin"]["config"]
+    (config,) = read_documents(objects["ConfigMap", choice["name"]]["data"][choice["default"]], "chart")
+    assert config.value["sharing"] == {
+        sharing["mode"]: {"resources": [{"name": "nvidia.com/gpu", **resource}]}
+    }
+
+
+def test_the_policy_can_be_left_out(render):
+    assert "ClusterPolicy" not in {kind for kind, _ in render(clusterPolicy={"create": False})}
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"sharng": {}}, "sharng"),
+        ({"sharing": {"mode": "timeslicing"}}, "timeSlicing"),
+        ({"sharing": {"enforce": True}}, "sharing.mode=timeSlicing"),
+        ({"config": {"name": "mine", "map": {"a": "version: v1"}}}, "only one"),
+        ({"config": {"default": "b", "map": {"a": "version: v1"}}}, "has only: a"),
+        ({"agent": {"kubeletDir": "kubelet"}}, "kubeletDir"),
+    ],
+)
+def test_a_wrong_value_is_named(helm_template, values, words):
+    done = helm_template(**values)
+    assert done.returncode != 0
+    assert words in done.stderr
