@@ -72,3 +72,35 @@ controller:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   podAnnotations: {}
   env: []
+
+# Places fractional pods: a stock kube-scheduler in the controller's pod, and the webhook that sends pods to it.
+scheduler:
+  # Turn it off only if no node will ever be fractional.
+  enabled: true
+  image:
+    registry: registry.k8s.io
+    repository: kube-scheduler
+    # Default: the cluster's version.
+    tag: ""
+    digest: ""
+    pullPolicy: IfNotPresent
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  # default, binpack or spread. A pod's annotations can choose otherwise.
+  nodePolicy: default
+  gpuPolicy: default
+  # Packing is best when every node is compared. Lower it to schedule faster on thousands of nodes.
+  percentageOfNodesToScore: 100
+  # For a share that leaves these out. A memoryMiB of 0 is all of the card's memory.
+  defaults:
+    gpus: 1
+    memoryMiB: 0
+    cores: 0
+    # force makes gpucores a cap even while the GPU is otherwise idle.
+    corePolicy: default
+  # Other names that manifests use, such as nvidia.com/vgpu: nvidia.com/gpu.
+  resourceAliases: {}
+  # Whether a privileged container, which can use every GPU of its node, may ask for a share.
+  allowPrivileged: false
+  # A Secret of your own with tls.crt, tls.key and ca.crt for the webhook. Default: the controller makes one.
+  certificateSecret: ""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx2
 
+from aliquot.core.pods import parse_quantity
 from aliquot.kube.kinds import CLUSTER_POLICIES, CONFIG_MAPS, EVENTS, GPU_NODES, LEASES, NODES, PODS
 from tests.e2e.waiting import wait_for
 
@@ -164,7 +165,7 @@ class Cluster:
         self.patch(NODES, node, {"metadata": {"labels": labels}})
 
     def allocatable(self, node, resource="nvidia.com/gpu"):
-        return int(self.get(NODES, node)["status"]["allocatable"].get(resource, 0))
+        return int(parse_quantity(self.get(NODES, node)["status"]["allocatable"].get(resource, 0)))
 
     def gpu_node(self, node):
         return self.get(GPU_NODES, node).get("status", {})

@@ -11,7 +11,7 @@ spec:
   template:
     metadata:
       labels: {{- include "aliquot.selector" "controller" | nindent 8 }}
-      annotations: {{ merge (dict "kubectl.kubernetes.io/default-container" "controller") .Values.controller.podAnnotations | toJson }}
+      annotations: {{ merge (dict "kubectl.kubernetes.io/default-container" "controller" "aliquot.dev/scheduler-config" (include "aliquot.schedulerConfig" . | sha256sum)) .Values.controller.podAnnotations | toJson }}
     spec:
       serviceAccountName: aliquot-controller
       {{- include "aliquot.pullSecrets" . | nindent 6 }}
@@ -33,9 +33,12 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: ALIQUOT_RUNTIME_HANDLER
               value: {{ .Values.runtimeClass.create | ternary .Values.runtimeClass.handler "" | quote }}
+            - name: ALIQUOT_SCHEDULING
+              value: {{ omit .Values.scheduler "image" "resources" | toJson | replace "$" "$$" | quote }}
             {{- with .Values.controller.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: webhook, containerPort: 9443}
           # The kubelet starts the other probes the moment that this one passes.
           startupProbe:
             httpGet: {path: /readyz, port: http}
@@ -53,6 +56,13 @@ spec:
           securityContext: {{- include "aliquot.restricted" . | nindent 12 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+        {{- if .Values.scheduler.enabled }}
+        {{- include "aliquot.schedulerContainer" . | nindent 8 }}
+        {{- end }}
       volumes:
+        {{- if .Values.scheduler.enabled }}
+        - name: scheduler-config
+          configMap: {name: aliquot-scheduler}
+        {{- end }}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 8Mi}

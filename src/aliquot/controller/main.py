@@ -7,6 +7,8 @@ from aiohttp import web
 
 from aliquot.controller import crds, policy, runtime_classes
 from aliquot.controller.context import Context, Work
+from aliquot.controller.scheduling import part as scheduling
+from aliquot.controller.webhook import part as webhook
 from aliquot.kube.client import Client
 
 PARTS: tuple[Callable[[Context], None], ...] = (
@@ -15,6 +17,8 @@ PARTS: tuple[Callable[[Context], None], ...] = (
     policy.install,
     runtime_classes.install,
     # Scheduling
+    scheduling.install,
+    webhook.install,
     # Node set-up
 )
 

@@ -114,6 +114,10 @@ class Fleet:
             host_memory,
         )
 
+    def state_of(self, name: str) -> bytes:
+        """Equal for nodes whose open cards are in the same state."""
+        return self._cards[:, self.row_of[name]].tobytes()
+
     def has_host_room(self, pod: PodRequest) -> Flags:
         room: Flags = (self._hosts[0] >= pod.cpu_milli) & (self._hosts[1] >= pod.host_memory_mib)
         return room

@@ -1,0 +1,102 @@
+"""Writing grants: on the Binding, or onto a pod that another scheduler has bound."""
+
+from collections.abc import Awaitable, Callable
+
+from aliquot.controller.scheduling.books import Books, NoRoom, about_one_node
+from aliquot.controller.scheduling.records import PodRecord
+from aliquot.core.pod_grants import GRANT_ANNOTATION, VERSION, PodGrant, read_grant
+from aliquot.core.pods import read_pod
+from aliquot.kube.client import Client
+from aliquot.kube.errors import KubeError, NotFound
+from aliquot.kube.events import Events
+from aliquot.kube.kinds import PODS
+from aliquot.kube.reconciler import Reconciler
+
+# A write whose answer was lost has either happened by then, or been cancelled with its connection.
+SETTLE_SECONDS = 10.0
+
+
+class Granter:
+    def __init__(self, books: Books, client: Client, events: Events, leading: Callable[[], bool]) -> None:
+        self._books, self._client, self._events, self._leading = books, client, events, leading
+        self._writing: set[str] = set()
+        self.settler = Reconciler("settling the grant of", self._settle)
+        self.adopter = Reconciler("granting on", self._adopt, workers=4)
+        books.listeners.append(self._wake_adopter)
+
+    async def bind(self, pod: PodRecord, node: str) -> None:
+        """Raises NoRoom or KubeError. The cards are booked before the first await."""
+        if pod.request is None or (pod.request.bare and self._books.fleet.get(node) is None):
+            await self._client.bind(pod.namespace, pod.name, pod.uid, node, {})
+        else:
+            await self._grant(
+                pod, node, lambda notes: self._client.bind(pod.namespace, pod.name, pod.uid, node, notes)
+            )
+
+    async def _grant(
+        self, pod: PodRecord, node: str, write: Callable[[dict[str, str]], Awaitable[object]]
+    ) -> None:
+        if pod.uid in self._books.promised:
+            raise NoRoom("an earlier attempt to place this pod has not been confirmed yet")
+        promise = self._books.promise(pod, node)
+        grant = PodGrant(VERSION, pod.uid, node, dict(promise.granted or {}))
+        self._writing.add(pod.uid)
+        try:
+            await write({GRANT_ANNOTATION: grant.encode()})
+        except KubeError as error:
+            if 400 <= error.status < 500:
+                self._books.break_promise(pod.uid)
+            raise
+        finally:
+            self._writing.discard(pod.uid)
+            if pod.uid in self._books.promised:
+                self.settler.wake(pod.uid, after=SETTLE_SECONDS)
+
+    async def _settle(self, uid: str) -> float | None:
+        """A promise that the watch has not confirmed: the write was lost, or the pod came and went unseen."""
+        promise = self._books.promised.get(uid)
+        if promise is None or uid in self._writing:
+            return None
+        found = await self._client.find(PODS, promise.name, promise.namespace)
+        pod = read_pod(found) if found else None
+        if pod and pod.metadata.uid == uid and not pod.finished and read_grant(pod):
+            return SETTLE_SECONDS
+        if self._books.promised.get(uid) is promise:
+            self._books.break_promise(uid)
+        return None
+
+    def _wake_adopter(self, node: str, freed: bool) -> None:
+        # Room anywhere may be room in a quota.
+        for name in self._books.awaiting if freed and self._books.quotas else [node]:
+            if name in self._books.awaiting and name in self._books.gpus:
+                self.adopter.wake(name)
+
+    async def _adopt(self, node: str) -> float | None:
+        for pod in sorted(self._books.awaiting.get(node, {}).values(), key=lambda pod: -pod.priority):
+            if not self._leading():
+                return 1
+            if pod.uid in self._books.awaiting.get(node, {}) and pod.uid not in self._books.promised:
+                await self._adopt_pod(pod)
+        return None
+
+    async def _adopt_pod(self, pod: PodRecord) -> None:
+        assert pod.request is not None
+        if pod.request.bare and self._books.fleet.get(pod.node) is None:
+            return
+
+        def annotate(notes: dict[str, str]) -> Awaitable[object]:
+            patch = {"metadata": {"uid": pod.uid, "annotations": notes}}
+            return self._client.patch(PODS, pod.name, patch, pod.namespace)
+
+        try:
+            await self._grant(pod, pod.node, annotate)
+        except NotFound:
+            return
+        except NoRoom as obstacle:
+            await self._events.warning(
+                pod.reference,
+                "WaitingForGPU",
+                f"This pod was put on {pod.node} without Aliquot's scheduler and has to wait there: "
+                f"{about_one_node(str(obstacle))}. "
+                "It starts once there is room. Leave out nodeName and schedulerName to use other nodes.",
+            )

@@ -1,0 +1,105 @@
+"""One spell of this replica's scheduler holding the lease."""
+
+import asyncio
+from collections.abc import Callable
+
+from aliquot.controller.context import Context
+from aliquot.controller.scheduling.books import Books
+from aliquot.controller.scheduling.granting import Granter
+from aliquot.controller.scheduling.preemption import Preemptor
+from aliquot.controller.scheduling.records import (
+    ON_NODES,
+    Amount,
+    PodRecord,
+    record_node,
+    record_pod,
+    record_quota,
+)
+from aliquot.controller.scheduling.waiting import WaitingRoom
+from aliquot.controller.settings import SCHEDULER_NAME, SchedulingSettings
+from aliquot.core.pods import read_pod
+from aliquot.core.requests import CORES, MEMORY
+from aliquot.kube.client import Selection
+from aliquot.kube.errors import NotFound
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import NODES, PODS, RESOURCE_QUOTAS, Object
+from aliquot.kube.reconciler import Reconciler
+
+
+class Term:
+    """It lists every pod anew, so it starts out knowing each grant that an earlier leader wrote."""
+
+    def __init__(self, context: Context, settings: SchedulingSettings, leading: Callable[[], bool]) -> None:
+        self._context = context
+        self.defaults = settings.request_defaults
+        self.books = Books(settings)
+        self.room = WaitingRoom(self.books, context.client)
+        self.granter = Granter(self.books, context.client, context.events, leading)
+        self.preemptor = Preemptor(self.books, self.room, context.client, context.events, leading)
+        self._capacity = Reconciler("showing the capacity of", self._show_capacity, workers=4)
+        self._recall = Reconciler("recalling waiting pods", self._recall_waiting_pods)
+        self.ready = asyncio.Event()
+
+    async def run(self) -> None:
+        client, books = self._context.client, self.books
+        pods = Informer(client, PODS, self._record, ON_NODES)
+        nodes = Informer(client, NODES, record_node)
+        quotas = Informer(client, RESOURCE_QUOTAS, record_quota)
+        pods.on_change(books.see_pod)
+        nodes.on_change(books.see_node)
+        quotas.on_change(books.see_quota)
+        books.listeners.append(lambda node, freed: self._capacity.wake(node) if node and freed else None)
+        async with asyncio.TaskGroup() as group:
+            for informer in (pods, nodes, quotas):
+                group.create_task(informer.run())
+            for synced in (pods.synced, nodes.synced, quotas.synced, self._context.gpu_nodes.synced):
+                await synced.wait()
+            # The order of nodes settles ties, so every term has to meet them in the same order.
+            for name, status in sorted(self._context.gpu_nodes.items.items()):
+                books.see_gpus(name, None, status)
+                books.fleet.get(name)
+            for pod in pods.items.values():
+                if pod.granted and pod.request:
+                    books.learner.observe(pod.request)
+            self.ready.set()
+            self._recall.wake()
+            loops = (self.granter.settler, self.granter.adopter, self.room.retrier, self.preemptor.reconciler)
+            for loop in (*loops, self._capacity, self._recall):
+                group.create_task(loop.run())
+
+    async def _recall_waiting_pods(self, _: str) -> None:
+        """The scheduler may have outlived our last process, and then does not ask about these again."""
+        unplaced = Selection(fields=f"spec.nodeName=,spec.schedulerName={SCHEDULER_NAME}")
+        anywhere = frozenset(self.books.nodes)
+        async for page in self._context.client.pages(PODS, unplaced):
+            for manifest in page["items"]:
+                refused = any(
+                    each.get("reason") == "Unschedulable" for each in manifest["status"].get("conditions", ())
+                )
+                if refused and (pod := self._record(manifest)).request and pod.uid not in self.room.waiters:
+                    self.room.enter(pod, anywhere)
+        self.room.retrier.wake()
+
+    def _record(self, manifest: Object) -> PodRecord:
+        return record_pod(read_pod(manifest), self.defaults)
+
+    async def _show_capacity(self, name: str) -> None:
+        """For people and autoscalers. The kubelet holds pods to these totals too."""
+        record, node = self.books.nodes.get(name), self.books.fleet.get(name)
+        if record is None or name not in self.books.gpus:
+            return
+        wanted = None
+        if node:
+            # After a restart the kubelet fails running pods that exceed the total, as HAMi's may.
+            listed = [pod.listed for pod in self.books.pods_on(name) if pod.granted]
+            wanted = Amount(
+                max(sum(card.memory_mib for card in node.cards), sum(each.memory_mib for each in listed)),
+                max(100 * len(node.cards), sum(each.cores for each in listed)),
+            )
+        if wanted != record.shown:
+            amounts = dict(zip((MEMORY, CORES), map(str, wanted) if wanted else (None, None), strict=True))
+            patch = {"status": {"capacity": amounts, "allocatable": amounts}}
+            try:
+                await self._context.client.patch(NODES, name, patch, subresource="status")
+            except NotFound:
+                return

@@ -1,0 +1,1 @@
+"""The admission webhook for GPU pods, and its certificates."""
