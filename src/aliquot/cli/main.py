@@ -14,6 +14,8 @@ COMMANDS: tuple[str, ...] = (
     # One machine
     "run",
     "sim",
+    "top",
+    "metrics",
     # Files and nodes
     "labels",
     "check",

@@ -54,7 +54,7 @@ _ABSENT = {
 
 
 @contextmanager
-def _translated(action: str) -> Iterator[None]:
+def translated(action: str) -> Iterator[None]:
     try:
         yield
     except pynvml.NVMLError as error:
@@ -73,7 +73,7 @@ def _translated(action: str) -> Iterator[None]:
         raise NVMLError(f"cannot {action}: NVML says {error}") from error
 
 
-def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
+def optional(function: Callable[..., Any], *arguments: Any) -> Any:
     """The answer, or None if this card or driver does not have one."""
     try:
         return function(*arguments)
@@ -88,9 +88,9 @@ def _pci_address(info: Any) -> str:
 
 
 def _memory(handle: Any) -> GPUMemory | None:
-    if info := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+    if info := optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         return GPUMemory(info.total, info.reserved, info.used, info.free)
-    if info := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle):
+    if info := optional(pynvml.nvmlDeviceGetMemoryInfo, handle):
         return GPUMemory(info.total, 0, info.used, info.free)
     return None
 
@@ -106,7 +106,7 @@ class NVML:
                 ctypes.CDLL(str(library))
             except OSError as error:
                 raise NoDriverError(f"cannot load the NVIDIA driver: {error}") from error
-        with _translated("start NVML"):
+        with translated("start NVML"):
             pynvml.nvmlInit()
         self._sysfs = sysfs
         self._handles: dict[str, Any] = {}
@@ -127,12 +127,12 @@ class NVML:
             pynvml.nvmlShutdown()
 
     def driver_version(self) -> str:
-        with _translated("read the driver's version"):
+        with translated("read the driver's version"):
             return str(pynvml.nvmlSystemGetDriverVersion())
 
     def cuda_version(self) -> tuple[int, int]:
         """The newest CUDA that the driver serves."""
-        with _translated("read the driver's CUDA version"):
+        with translated("read the driver's CUDA version"):
             version = pynvml.nvmlSystemGetCudaDriverVersion()
         return version // 1000, version % 1000 // 10
 
@@ -142,27 +142,27 @@ class NVML:
 
     def survey(self) -> list[GPU | LostGPU]:
         """Every GPU that the driver counts, by index."""
-        with _translated("count the GPUs"):
+        with translated("count the GPUs"):
             count = pynvml.nvmlDeviceGetCount()
         found: list[GPU | LostGPU] = []
         for index in range(count):
             try:
-                with _translated(f"read GPU {index}"):
+                with translated(f"read GPU {index}"):
                     found.append(self._describe(index))
             except NVMLError as error:
                 found.append(LostGPU(index, str(error)))
         return found
 
     def memory(self, uuid: str) -> GPUMemory | None:
-        with _translated(f"read the memory of {uuid}"):
-            return _memory(self._handle(uuid))
+        with translated(f"read the memory of {uuid}"):
+            return _memory(self.handle(uuid))
 
     def processes(self, uuid: str) -> list[GPUProcess]:
         """Compute and graphics processes, each once."""
-        with _translated(f"list the processes on {uuid}"):
-            handle = self._handle(uuid)
-            graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-            compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        with translated(f"list the processes on {uuid}"):
+            handle = self.handle(uuid)
+            graphics = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+            compute = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         by_pid = {process.pid: process.usedGpuMemory for process in [*graphics, *compute]}
         return [GPUProcess(pid, memory) for pid, memory in by_pid.items()]
 
@@ -171,12 +171,12 @@ class NVML:
         peers: dict[GPU, list[str]] = {}
         for gpu in gpus:
             with suppress(pynvml.NVMLError):
-                peers[gpu] = self._nvlink_peers(self._handle(gpu.uuid))
+                peers[gpu] = self._nvlink_peers(self.handle(gpu.uuid))
         links = {}
         for one, other in itertools.combinations(peers, 2):
             with suppress(pynvml.NVMLError):
-                handles = self._handle(one.uuid), self._handle(other.uuid)
-                ancestor = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
+                handles = self.handle(one.uuid), self.handle(other.uuid)
+                ancestor = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
                 switched = min(peers[one].count("switch"), peers[other].count("switch"))
                 nvlinks = peers[one].count(other.pci_address) + switched
                 pci = _PCI_PATHS.get(ancestor, PCIPath.CROSS_CPU)
@@ -186,16 +186,16 @@ class NVML:
     def fabric_ready(self, uuid: str) -> bool | None:
         """Whether the GPU has joined its NVSwitch fabric. None if it does not report one."""
         info = pynvml.c_nvmlGpuFabricInfo_t()
-        with _translated(f"read the fabric state of {uuid}"):
-            _optional(pynvml.nvmlDeviceGetGpuFabricInfo, self._handle(uuid), ctypes.byref(info))
+        with translated(f"read the fabric state of {uuid}"):
+            optional(pynvml.nvmlDeviceGetGpuFabricInfo, self.handle(uuid), ctypes.byref(info))
         if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
             return None
         return bool(info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == 0)
 
     def watch_xids(self, uuid: str) -> bool:
         """Have `next_xid` report this GPU's XIDs from now on. False if the card has no events."""
-        with _translated(f"watch {uuid} for XIDs"):
-            arguments = self._handle(uuid), pynvml.nvmlEventTypeXidCriticalError, self._event_set()
+        with translated(f"watch {uuid} for XIDs"):
+            arguments = self.handle(uuid), pynvml.nvmlEventTypeXidCriticalError, self._event_set()
             try:
                 pynvml.nvmlDeviceRegisterEvents(*arguments)
             except pynvml.NVMLError_NotSupported:
@@ -204,7 +204,7 @@ class NVML:
 
     def next_xid(self, timeout: float) -> XIDEvent | None:
         """Wait up to `timeout` seconds."""
-        with _translated("wait for XIDs"):
+        with translated("wait for XIDs"):
             try:
                 event = pynvml.nvmlEventSetWait(self._event_set(), round(timeout * 1000))
             except pynvml.NVMLError_Timeout:
@@ -213,15 +213,16 @@ class NVML:
         uuids = {bytes(handle): uuid for uuid, handle in self._handles.items()}
         return XIDEvent(uuids.get(bytes(event.device)), event.eventData)
 
+    def handle(self, uuid: str) -> Any:
+        """pynvml's, for this package's other modules."""
+        if uuid not in self._handles:
+            self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        return self._handles[uuid]
+
     def _event_set(self) -> Any:
         if self._events is None:
             self._events = pynvml.nvmlEventSetCreate()
         return self._events
-
-    def _handle(self, uuid: str) -> Any:
-        if uuid not in self._handles:
-            self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        return self._handles[uuid]
 
     def _describe(self, index: int) -> GPU:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -229,8 +230,8 @@ class NVML:
         self._handles[uuid] = handle
         address = _pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
         memory = _memory(handle)
-        mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
-        minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+        mig_modes = optional(pynvml.nvmlDeviceGetMigMode, handle)
+        minor = optional(pynvml.nvmlDeviceGetMinorNumber, handle)
         return GPU(
             uuid=uuid,
             index=index,
@@ -257,11 +258,11 @@ class NVML:
         """For each active NVLink, the PCI address at its far end, or `switch`."""
         peers = []
         for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-            if not _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            if not optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
                 continue
-            kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+            kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
             if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
                 peers.append("switch")
-            elif remote := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
                 peers.append(_pci_address(remote))
         return peers

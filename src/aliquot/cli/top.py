@@ -1,0 +1,39 @@
+"""`aliquot top`"""
+
+import sys
+from contextlib import suppress
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from aliquot.cli.watching import agent_option, interval_option, json_option, print_json
+from aliquot.monitor.snapshot import Snapshot
+from aliquot.monitor.sources import snapshots
+from aliquot.monitor.view import draw
+
+
+@click.command("top")
+@click.option("--once", is_flag=True, help="Print one view and end, as when the output is not a terminal.")
+@interval_option
+@agent_option
+@json_option
+def command(once: bool, interval: float, agent: str | None, as_json: bool) -> None:
+    """Watch GPUs and their tenants: what each uses against what it was granted. Ctrl-C ends it."""
+    source, console = snapshots(agent, interval), Console()
+
+    def view(snapshot: Snapshot) -> Text:
+        return draw(snapshot, console.width, unicode=not console.options.ascii_only)
+
+    if as_json:
+        print_json(next(source))
+    elif once or not sys.stdout.isatty() or console.is_dumb_terminal:
+        console.print(view(next(source)), soft_wrap=True)
+    else:
+        with (
+            suppress(KeyboardInterrupt),
+            Live(view(next(source)), console=console, auto_refresh=False) as live,
+        ):
+            for snapshot in source:
+                live.update(view(snapshot), refresh=True)

@@ -1,0 +1,37 @@
+"""What `top` and `metrics` have in common."""
+
+import math
+
+import click
+import msgspec
+
+from aliquot.monitor.snapshot import Snapshot
+
+
+def _refuse_nan(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+    if math.isnan(seconds):
+        raise click.BadParameter("give a number of seconds")
+    return seconds
+
+
+interval_option = click.option(
+    "--interval",
+    # GPM needs a tenth of a second between its samples.
+    type=click.FloatRange(0.2, 3600),
+    callback=_refuse_nan,
+    default=1.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time over which GPU time and other rates are measured.",
+)
+agent_option = click.option(
+    "--agent",
+    envvar="ALIQUOT_AGENT",
+    metavar="URL",
+    help="Ask a node's agent, and not this machine's driver. In the agent's pod that is the default.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one snapshot as JSON.")
+
+
+def print_json(snapshot: Snapshot) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(snapshot)))

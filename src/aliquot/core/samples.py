@@ -1,0 +1,51 @@
+"""What the driver says of a GPU at one moment."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from aliquot.core.gpus import GPUMemory, GPUProcess
+
+
+class Sensor(StrEnum):
+    SM_MHZ = auto()
+    MEMORY_MHZ = auto()
+    CELSIUS = auto()
+    MEMORY_CELSIUS = auto()
+    WATTS = auto()
+    MILLIJOULES = auto()
+    PCIE_REPLAYS = auto()
+    BUSY_PERCENT = auto()
+    MEMORY_BUSY_PERCENT = auto()
+    ENCODER_PERCENT = auto()
+    DECODER_PERCENT = auto()
+    VGPU_LICENSED = auto()
+    CORRECTABLE_ROWS = auto()
+    UNCORRECTABLE_ROWS = auto()
+    ROW_REMAP_FAILED = auto()
+    # The rest are means since the sample before. All but the first need GPM.
+    NVLINK_MIB_PER_SECOND = auto()
+    ENGINE_ACTIVE = auto()
+    TENSOR_ACTIVE = auto()
+    DRAM_ACTIVE = auto()
+    PCIE_SENT_PER_SECOND = auto()
+    PCIE_RECEIVED_PER_SECOND = auto()
+
+
+@dataclass(frozen=True)
+class Sample:
+    sensors: dict[Sensor, float] = field(default_factory=dict)
+    """Only those that the card has."""
+    memory: GPUMemory | None = None
+    processes: tuple[GPUProcess, ...] = ()
+    activity: dict[int, float] | None = None
+    """By PID, a rough weight of each process's work since the sample before. None if unknown."""
+    problem: str = ""
+    """Why the GPU could not be read."""
+
+    @property
+    def busy(self) -> float | None:
+        """The part of the time in which the GPU worked."""
+        if Sensor.ENGINE_ACTIVE in self.sensors:
+            return self.sensors[Sensor.ENGINE_ACTIVE]
+        percent = self.sensors.get(Sensor.BUSY_PERCENT)
+        return None if percent is None else percent / 100

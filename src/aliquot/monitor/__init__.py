@@ -1,0 +1,1 @@
+"""Who uses what: snapshots of a node, as metrics and as the `top` view."""

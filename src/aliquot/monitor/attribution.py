@@ -1,0 +1,157 @@
+"""Whose use is whose: from the driver's samples and the tenants' records to a snapshot. Pure.
+
+The limiter times a tenant's work whenever it is capped or has a neighbour, and that figure is used as it
+is. What the card did beyond that goes to those whom nothing timed, in the proportions that NVML gives.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from aliquot.core.gpus import GPU, GPUProcess
+from aliquot.core.samples import Sample
+from aliquot.core.shares import Share
+from aliquot.limiter.records import Usage
+from aliquot.monitor.snapshot import Container, GPUUse, Stranger, TenantUse
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A tenant's hold on one GPU."""
+
+    tenant: str
+    name: str
+    share: Share
+    usage: Usage | None
+    pids: frozenset[int]
+    """Its processes, as NVML numbers them."""
+    position: int = 0
+    container: Container | None = None
+
+
+@dataclass(frozen=True)
+class _Party:
+    timed: float
+    weight: float
+    capped: bool = False
+
+
+def _divide(busy: float | None, parties: Sequence[_Party], weighed: bool) -> list[float | None]:
+    """Each party's part of the time, or None where nothing tells."""
+    if busy is None or not weighed:
+        return [party.timed if party.timed or party.capped or not party.weight else None for party in parties]
+    active = [party for party in parties if party.weight and not party.capped]
+    # A lone tenant may have been timed for only the start of the interval, while it had a neighbour.
+    takers = [party for party in active if not party.timed or len(active) == 1]
+    rest = max(busy - sum(party.timed for party in parties), 0)
+    per_weight = rest / sum(party.weight for party in takers) if takers else 0
+    return [party.timed + per_weight * party.weight * (party in takers) for party in parties]
+
+
+def _memory_of(claim: Claim, processes: Iterable[GPUProcess]) -> int:
+    """A tenant writes its own record, so the driver's figure wins where that is higher."""
+    measured = sum(process.memory or 0 for process in processes)
+    if claim.usage is None:
+        return measured
+    return max(claim.usage.memory, measured + sum(each.managed_memory for each in claim.usage.processes))
+
+
+class Attribution:
+    """Remembers each tenant's totals from one round to the next."""
+
+    def __init__(self) -> None:
+        self._taken_at: float | None = None
+        self._timed: dict[tuple[str, str], float] = {}
+        self._untimed: dict[tuple[str, str], float] = {}
+
+    def next_round(
+        self,
+        now: float,
+        gpus: Iterable[GPU],
+        samples: Mapping[str, Sample],
+        claims: Mapping[str, Sequence[Claim]],
+        name_of: Callable[[int], str | None],
+    ) -> list[GPUUse]:
+        """`name_of` names a process, or gives None for one that is not to be shown."""
+        seconds = None if self._taken_at is None else now - self._taken_at
+        uses = [
+            self._use_of(gpu, samples.get(gpu.uuid, Sample()), claims.get(gpu.uuid, ()), seconds, name_of)
+            for gpu in gpus
+        ]
+        self._taken_at = now
+        held = {(claim.tenant, uuid): claim for uuid, here in claims.items() for claim in here}
+        self._timed = {key: claim.usage.gpu_seconds for key, claim in held.items() if claim.usage}
+        self._untimed = {key: total for key, total in self._untimed.items() if key in held}
+        return uses
+
+    def _use_of(
+        self,
+        gpu: GPU,
+        sample: Sample,
+        claims: Sequence[Claim],
+        seconds: float | None,
+        name_of: Callable[[int], str | None],
+    ) -> GPUUse:
+        def weight(processes: Iterable[GPUProcess]) -> float:
+            return sum(1 if sample.activity is None else sample.activity.get(one.pid, 0) for one in processes)
+
+        owned = [[process for process in sample.processes if process.pid in claim.pids] for claim in claims]
+        claimed = {pid for claim in claims for pid in claim.pids}
+        others = [
+            (process, name_of(process.pid)) for process in sample.processes if process.pid not in claimed
+        ]
+        parties = [
+            _Party(self._timed_part(claim, gpu.uuid, seconds), weight(processes), _is_capped(claim))
+            for claim, processes in zip(claims, owned, strict=True)
+        ]
+        parties += [_Party(0, weight([process])) for process, _ in others]
+        weighed = sample.activity is not None or sum(bool(party.weight) for party in parties) < 2
+        parts = _divide(sample.busy, parties, weighed) if seconds else [None] * len(parties)
+
+        use = GPUUse(
+            gpu=gpu, problem=sample.problem, memory=sample.memory, busy=sample.busy, sensors=sample.sensors
+        )
+        for claim, processes, party, part in zip(claims, owned, parties, parts, strict=False):
+            key = claim.tenant, gpu.uuid
+            self._untimed[key] = self._untimed.get(key, 0) + max((part or 0) - party.timed, 0) * (
+                seconds or 0
+            )
+            use.tenants.append(_tenant_use(claim, processes, part, self._untimed[key]))
+        use.strangers = [
+            Stranger(pid=process.pid, name=name, memory=process.memory, busy=part)
+            for (process, name), part in zip(others, parts[len(claims) :], strict=True)
+            if name is not None
+        ]
+        return use
+
+    def _timed_part(self, claim: Claim, uuid: str, seconds: float | None) -> float:
+        if claim.usage is None or not seconds:
+            return 0
+        spent = claim.usage.gpu_seconds - self._timed.get((claim.tenant, uuid), 0)
+        return min(max(spent / seconds, 0), 1)
+
+
+def _is_capped(claim: Claim) -> bool:
+    """Then the limiter times all its work."""
+    share = claim.usage.share if claim.usage and claim.usage.processes else Share()
+    return share.compute not in (None, 100) and not share.burst
+
+
+def _tenant_use(
+    claim: Claim, processes: Sequence[GPUProcess], busy: float | None, untimed: float
+) -> TenantUse:
+    usage = claim.usage
+    return TenantUse(
+        tenant=claim.tenant,
+        name=claim.name,
+        container=claim.container,
+        position=claim.position,
+        share=claim.share,
+        limited=usage is not None,
+        pids=[process.pid for process in processes],
+        memory=_memory_of(claim, processes),
+        busy=busy,
+        gpu_seconds=untimed + (usage.gpu_seconds if usage else 0),
+        gate_seconds=usage.gate_seconds if usage else None,
+        refusals=usage.refusals if usage else None,
+        seconds_since_launch=usage.seconds_since_launch if usage else None,
+    )

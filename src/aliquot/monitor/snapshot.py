@@ -1,0 +1,87 @@
+"""A node's GPUs and tenants at one moment. This is also the format of `--json`."""
+
+import msgspec
+
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpus import GPU, GPUMemory
+from aliquot.core.samples import Sensor
+from aliquot.core.shares import Share
+
+VERSION = 1
+
+
+class Container(msgspec.Struct, frozen=True):
+    namespace: str
+    pod: str
+    name: str
+
+
+class TenantUse(msgspec.Struct, kw_only=True):
+    """One tenant on one GPU. A container that holds the GPU without the limiter is shown as one too."""
+
+    tenant: str
+    name: str
+    container: Container | None = None
+    position: int = 0
+    """The GPU's index as the tenant sees it."""
+    share: Share
+    limited: bool
+    """Whether it has a usage record, and with that the limiter."""
+    pids: list[int]
+    memory: int
+    busy: float | None = None
+    """The part of the time since the snapshot before in which the GPU worked for it."""
+    gpu_seconds: float | None = None
+    gate_seconds: float | None = None
+    refusals: int | None = None
+    seconds_since_launch: float | None = None
+
+
+class Stranger(msgspec.Struct, kw_only=True):
+    """A GPU process that belongs to no tenant."""
+
+    pid: int
+    name: str
+    memory: int | None
+    busy: float | None = None
+
+
+class GPUUse(msgspec.Struct, kw_only=True):
+    gpu: GPU
+    problem: str = ""
+    """Why it is not healthy."""
+    memory: GPUMemory | None = None
+    busy: float | None = None
+    sensors: dict[Sensor, float] = {}
+    tenants: list[TenantUse] = []
+    strangers: list[Stranger] = []
+    xid_counts: dict[int, int] | None = None
+    """None where nothing has been watching."""
+    last_xid: int = 0
+    owner: Container | None = None
+    """The one container that has the whole card, so that the card's figures are its own."""
+
+
+class Snapshot(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    node: str
+    driver_version: str = ""
+    cuda_version: str = ""
+    gpus: list[GPUUse] = []
+    lost: dict[int, str] = {}
+    """By index, why the driver cannot describe a GPU that it counts."""
+    problem: str = ""
+    """What is wrong with the driver as a whole."""
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_snapshot(text: bytes, source: str) -> Snapshot:
+    try:
+        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
+            raise AliquotError(f"{source} is a newer Aliquot than this one: upgrade this one")
+        return msgspec.json.decode(text, type=Snapshot)
+    except msgspec.DecodeError as error:
+        raise AliquotError(f"{source} did not answer as an Aliquot agent does: {error}") from error

@@ -1,0 +1,95 @@
+"""Where `top` and `metrics` get their snapshots: this machine's driver, or a node's agent."""
+
+import socket
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from http.client import HTTPException
+
+from aliquot.core.errors import AliquotError, InputError
+from aliquot.core.samples import Sample
+from aliquot.gpu.nvml import NVML, NoDriverError
+from aliquot.gpu.sensors import take_samples
+from aliquot.gpu.survey import take_inventory
+from aliquot.limiter.state import StateDirectory, Tenant
+from aliquot.monitor.attribution import Attribution, Claim
+from aliquot.monitor.processes import match_processes, process_name
+from aliquot.monitor.snapshot import Snapshot, read_snapshot
+
+_AGENT_PATIENCE_SECONDS = 40
+
+
+def _claims_on(uuid: str, sample: Sample, tenants: Sequence[Tenant]) -> list[Claim]:
+    usages = {tenant.grant.tenant: tenant.usage[uuid] for tenant in tenants if uuid in tenant.usage}
+    pids = match_processes(sample.processes, usages)
+    return [
+        Claim(
+            tenant=grant.tenant,
+            name=grant.name,
+            share=grant.shares[uuid],
+            usage=usages.get(grant.tenant),
+            pids=frozenset(pids.get(grant.tenant, ())),
+            position=list(grant.shares).index(uuid),
+        )
+        for grant in (tenant.grant for tenant in tenants)
+        if uuid in grant.shares
+    ]
+
+
+class Machine:
+    def __init__(self, nvml: NVML, state: StateDirectory) -> None:
+        self._nvml = nvml
+        self._state = state
+        self._inventory = take_inventory(nvml)
+        self._attribution = Attribution()
+
+    def snapshot(self) -> Snapshot:
+        """Rates are since the one before, so the first has none."""
+        inventory = self._inventory
+        samples = take_samples(self._nvml, [gpu.uuid for gpu in inventory.gpus])
+        tenants, now = self._state.tenants(), time.monotonic()
+        claims = {uuid: _claims_on(uuid, sample, tenants) for uuid, sample in samples.items()}
+        return Snapshot(
+            node=socket.gethostname(),
+            driver_version=inventory.driver_version,
+            cuda_version="{}.{}".format(*inventory.cuda_version),
+            gpus=self._attribution.next_round(now, inventory.gpus, samples, claims, process_name),
+            lost=inventory.lost,
+        )
+
+
+def _from_machine(interval: float) -> Iterator[Snapshot]:
+    try:
+        nvml = NVML()
+    except NoDriverError as error:
+        raise NoDriverError(
+            f"found no NVIDIA GPU ({error}). To try Aliquot without one: aliquot sim -- aliquot top"
+        ) from error
+    with nvml:
+        machine = Machine(nvml, StateDirectory())
+        machine.snapshot()
+        while True:
+            time.sleep(interval)
+            yield machine.snapshot()
+
+
+def _from_agent(address: str, interval: float) -> Iterator[Snapshot]:
+    if not address.startswith("http://"):
+        raise InputError(f"{address!r} is not an agent's address: write one such as http://localhost:9400")
+    # The agent answers only on its pod's loopback, which no proxy can reach.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while True:
+        try:
+            with opener.open(f"{address.rstrip('/')}/snapshot", timeout=_AGENT_PATIENCE_SECONDS) as answer:
+                text = answer.read()
+        except (OSError, HTTPException, ValueError) as error:
+            raise AliquotError(
+                f"cannot read the agent at {address} ({error}): run this in its pod, or forward its port"
+            ) from error
+        yield read_snapshot(text, address)
+        time.sleep(interval)
+
+
+def snapshots(agent: str | None, interval: float) -> Iterator[Snapshot]:
+    """One every `interval` seconds, without end."""
+    return _from_agent(agent, interval) if agent else _from_machine(interval)

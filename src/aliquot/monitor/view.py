@@ -1,0 +1,133 @@
+"""A snapshot as `aliquot top` draws it. It needs 80 columns, and gives any more to names."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from aliquot.core.quantities import GIB, MIB
+from aliquot.core.samples import Sensor
+from aliquot.core.shares import Priority
+from aliquot.monitor.snapshot import GPUUse, Snapshot, Stranger, TenantUse
+
+_BAR = 10
+_FIGURES = 52
+_WIDEST = 110
+
+
+def _printable(text: str) -> str:
+    """Names are their users' own text, which must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _size(used: int | None, granted: int | None) -> str:
+    unit, name, digits = (GIB, "GiB", 1) if max(used or 0, granted or 0) >= GIB else (MIB, "MiB", 0)
+    sizes = ["?" if used is None else f"{used / unit:.{digits}f}"]
+    if granted is not None:
+        sizes.append(f"{granted / unit:.{digits}f}")
+    return f"{' / '.join(sizes)} {name}"
+
+
+def _percent(part: float | None) -> str:
+    return "?" if part is None else f"{100 * part:.0f}"
+
+
+class _Page:
+    def __init__(self, width: int, unicode: bool) -> None:
+        self.width = min(max(width, 80), _WIDEST)
+        self._full, self._empty, self._cut = "█░…" if unicode else "#.~"
+
+    def bar(self, used: float | None, granted: float | None, colour: str) -> Text:
+        part = min((used or 0) / granted, 1) if granted else 0
+        full = max(round(part * _BAR), part > 0.01)
+        return Text.assemble((self._full * full, colour), (self._empty * (_BAR - full), "dim"))
+
+    def row(
+        self, name: str, memory_bar: Text, memory: str, time_bar: Text, time: str, style: str = ""
+    ) -> Text:
+        label, room = Text(_printable(name), style), self.width - _FIGURES - 3
+        if label.cell_len > room:
+            # Pods of one workload differ at the end of their names.
+            tail = label[-(room // 3) :]
+            label.truncate(room - tail.cell_len - 1)
+            label = Text.assemble(label, self._cut, tail)
+        label.truncate(room, pad=True)
+        return Text.assemble("  ", label, " ", memory_bar, f"{memory:>18}  ", time_bar, f"{time:>12}")
+
+    def ends(self, left: Text, right: str) -> Text:
+        left.truncate(self.width - len(right), pad=True)
+        return left.append(right)
+
+
+def _tenant_rows(page: _Page, use: GPUUse, tenant: TenantUse) -> Iterator[Text]:
+    share, notes = tenant.share, []
+    granted_time = f" / {share.compute}%{'+' if share.burst else ''}" if share.compute else "%"
+    over = share.memory is not None and tenant.memory > share.memory + 64 * MIB
+    yield page.row(
+        tenant.name,
+        page.bar(tenant.memory, share.memory or use.gpu.usable_memory, "red" if over else "green"),
+        _size(tenant.memory, share.memory),
+        page.bar(tenant.busy, (share.compute or 100) / 100, "cyan"),
+        _percent(tenant.busy) + granted_time,
+    )
+    if share.priority is not Priority.NORMAL:
+        notes.append(f"{share.priority} priority")
+    if tenant.refusals:
+        notes.append(f"{tenant.refusals} allocation{'s' * (tenant.refusals > 1)} refused")
+    if over:
+        notes.append("holds more than its grant")
+    if not tenant.limited and (share.memory or share.compute):
+        notes.append("no usage record, so its share may not hold")
+    if notes:
+        yield Text(f"    {'; '.join(notes)}", "dim")
+
+
+def _stranger_rows(page: _Page, use: GPUUse, stranger: Stranger) -> Iterator[Text]:
+    yield page.row(
+        f"{stranger.name or 'process'} (PID {stranger.pid})",
+        page.bar(stranger.memory, use.gpu.usable_memory, "yellow"),
+        _size(stranger.memory, None),
+        page.bar(stranger.busy, 1, "yellow"),
+        _percent(stranger.busy) + "%",
+        "yellow",
+    )
+    yield Text("    no usage record: it runs outside any share", "yellow")
+
+
+def _gpu_rows(page: _Page, use: GPUUse) -> Iterator[Text]:
+    gpu, units = use.gpu, {Sensor.CELSIUS: " C", Sensor.WATTS: " W"}
+    readings = [f"{use.sensors[sensor]:.0f}{unit}" for sensor, unit in units.items() if sensor in use.sensors]
+    yield page.ends(Text(f"GPU {gpu.index}  {_printable(gpu.name)}", "bold"), "  ".join(readings))
+    if use.problem:
+        yield Text(f"  {_printable(use.problem)}", "red")
+    used = use.memory.used if use.memory else None
+    if use.sensors:
+        yield page.row(
+            "whole card",
+            page.bar(used, gpu.usable_memory, "green"),
+            _size(used, gpu.usable_memory) if use.memory else "shared with host",
+            page.bar(use.busy, 1, "cyan"),
+            _percent(use.busy) + "%",
+            "dim",
+        )
+    for tenant in sorted(use.tenants, key=lambda tenant: (tenant.name, tenant.tenant)):
+        yield from _tenant_rows(page, use, tenant)
+    for stranger in use.strangers:
+        yield from _stranger_rows(page, use, stranger)
+
+
+def draw(snapshot: Snapshot, width: int = 80, unicode: bool = True) -> Text:
+    page = _Page(width, unicode)
+    versions = f"driver {snapshot.driver_version}, CUDA {snapshot.cuda_version}"
+    lines = [page.ends(Text(_printable(snapshot.node), "bold"), versions if snapshot.driver_version else "")]
+    if snapshot.problem:
+        lines.append(Text(_printable(snapshot.problem), "red"))
+    elif not snapshot.gpus and not snapshot.lost:
+        lines.append(Text("The driver finds no GPU: try `aliquot doctor`."))
+    if snapshot.gpus:
+        heading = f"{'MEMORY':<{_BAR}}{'used / granted':>18}  {'GPU TIME':<{_BAR}}{'used / share':>12}"
+        lines += [Text(), Text(heading.rjust(page.width), "dim")]
+    for number, use in enumerate(snapshot.gpus):
+        lines += [*([Text()] if number else []), *_gpu_rows(page, use)]
+    for index, reason in snapshot.lost.items():
+        lines += [Text(), Text(f"GPU {index}  {_printable(reason)}", "red")]
+    return Text("\n").join(lines)

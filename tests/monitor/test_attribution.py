@@ -1,0 +1,61 @@
+import pytest
+
+from aliquot.core.gpus import GPU, GPUProcess
+from aliquot.core.samples import Sample, Sensor
+from aliquot.core.shares import Share
+from aliquot.limiter.records import ProcessUsage, Usage
+from aliquot.monitor.attribution import Attribution, Claim
+
+CARD = GPU("GPU-a", 0, 0, "Tesla T4", 16 << 30, "0000:1a:00.0", (7, 5))
+FREE, CAPPED = Share(), Share(compute=25)
+
+
+def claim(pid, share, gpu_seconds, memory=100):
+    """With no share, the container has no limiter."""
+    usage = share and Usage(share, (ProcessUsage(pid, 1, memory, 0),), memory, gpu_seconds, 0, 0, None)
+    return Claim(str(pid), str(pid), share or Share(), usage, frozenset([pid]))
+
+
+def one_round(attribution, now, claims, busy=0, activity=None, pids=()):
+    processes = tuple(GPUProcess(pid, 100) for pid in [*(int(each.tenant) for each in claims), *pids])
+    sample = Sample({Sensor.BUSY_PERCENT: busy}, None, processes, activity)
+    return attribution.next_round(now, [CARD], {CARD.uuid: sample}, {CARD.uuid: claims}, str)[0]
+
+
+@pytest.mark.parametrize(
+    ("tenants", "busy", "activity", "expected"),
+    [
+        pytest.param([(FREE, 0)], 80, {1: 1}, [0.8], id="alone and untimed, so the card's time is its own"),
+        pytest.param([(FREE, 0.1)], 80, {1: 1}, [0.8], id="timed only while it still had a neighbour"),
+        pytest.param([(CAPPED, 0.25), (FREE, 0)], 40, {1: 30}, [0.25, 0], id="noise goes to nobody"),
+        pytest.param([(FREE, 0.6), (FREE, 0.3)], 100, {1: 1, 2: 9}, [0.6, 0.3], id="timing beats NVML"),
+        pytest.param([(None, 0), (None, 0)], 80, {1: 30, 2: 10}, [0.6, 0.2], id="plain time-slicing"),
+        pytest.param([(CAPPED, 0.25), (None, 0)], 100, {1: 1, 2: 1}, [0.25, 0.75], id="the rest"),
+        pytest.param([(CAPPED, 0), (None, 0)], 100, None, [0, None], id="unknown is not zero"),
+    ],
+)
+def test_gpu_time_goes_to_those_who_had_it(tenants, busy, activity, expected):
+    attribution = Attribution()
+    first = one_round(attribution, 0, [claim(pid, share, 5) for pid, (share, _) in enumerate(tenants, 1)])
+    assert {tenant.busy for tenant in first.tenants} == {None}
+    claims = [claim(pid, share, 5 + 2 * timed) for pid, (share, timed) in enumerate(tenants, 1)]
+    use = one_round(attribution, 2, claims, busy, activity)
+    assert [tenant.busy for tenant in use.tenants] == pytest.approx(expected)
+
+
+def test_the_counter_adds_untimed_work_to_timed():
+    attribution = Attribution()
+    rounds = [(0, 0, 0), (10, 0, 50), (20, 3, 30), (30, 3, 0)]
+    uses = [one_round(attribution, now, [claim(1, FREE, timed)], busy, {1: 1}) for now, timed, busy in rounds]
+    assert [use.tenants[0].gpu_seconds for use in uses] == pytest.approx([0, 5, 8, 8])
+
+
+def test_a_strangers_work_is_not_put_on_an_idle_tenant():
+    attribution = Attribution()
+    for now in (0, 1):
+        use = one_round(attribution, now, [claim(1, FREE, 0)], 90, {7: 90}, pids=[7])
+    assert (use.tenants[0].busy, use.strangers[0].pid, use.strangers[0].busy) == (0, 7, pytest.approx(0.9))
+
+
+def test_a_record_cannot_hide_memory():
+    assert one_round(Attribution(), 0, [claim(1, FREE, 0, memory=1)]).tenants[0].memory == 100
