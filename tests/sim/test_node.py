@@ -127,3 +127,13 @@ def test_topology_and_fabric(tmp_path, nvswitch, nvlinks):
     if nvswitch:
         node.stop_fabric()
         assert output_of(node, START_BOTH).split() == ["4", "802"]
+
+
+def test_a_real_driver_is_never_replaced(tmp_path):
+    node = SimulatedNode(tmp_path)
+    node.library_folder.mkdir(parents=True)
+    (library := node.library_folder / "libcuda.so.1").write_bytes(b"\x7fELF from NVIDIA")
+    for step in (node.install_driver, node.load_driver):
+        with pytest.raises(AliquotError, match="real NVIDIA driver"):
+            step()
+    assert library.read_bytes() == b"\x7fELF from NVIDIA"

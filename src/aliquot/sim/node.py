@@ -7,7 +7,7 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.libraries import SIMULATED_DRIVER
 from aliquot.sim.hardware import PCI_DEVICES, Card, has_nvswitch, read_cards, write_files, write_hardware
 from aliquot.sim.profiles import parse_gpus
-from aliquot.sim.state import MAX_XIDS, STATE_PATH, Fabric, OpenState, create_state, open_state
+from aliquot.sim.state import MAGIC, MAX_XIDS, STATE_PATH, Fabric, OpenState, create_state, open_state
 
 DRIVER_VERSION = "580.95.05"
 FALLEN_OFF_THE_BUS = 79
@@ -85,6 +85,7 @@ class SimulatedNode:
     def install_driver(self, version: str = DRIVER_VERSION, *, build: Path = SIMULATED_DRIVER) -> None:
         """The files of a driver package. `build` may name another build, such as a sanitized one."""
         _check_version(version)
+        self._refuse_real_driver()
         if not (build / "libcuda.so.1").exists():
             raise AliquotError(f"the simulated driver is missing from {build}: install Aliquot again")
         for soname in _LIBRARIES:
@@ -99,6 +100,7 @@ class SimulatedNode:
     ) -> None:
         """What loading the kernel module does. `hardware` is the root with the PCI tree, if not this one."""
         _check_version(version)
+        self._refuse_real_driver()
         hardware = hardware or self.root
         cards = read_cards(hardware)
         if not cards:
@@ -113,9 +115,25 @@ class SimulatedNode:
         _make_device_file(self.root / "dev/nvidia-uvm-tools", _UVM_MAJOR, 1)
         for card in cards:
             _make_device_file(self.root / f"dev/nvidia{card.minor}", _NVIDIA_MAJOR, card.minor)
-        # A real /proc and /sys take no new files, and the libraries need none of these.
-        if not (self.root / "proc/self").exists():
-            self._write_kernel_files(cards, version)
+        self._write_kernel_files(cards, version)
+
+    def _refuse_real_driver(self) -> None:
+        library, loaded = self.library_folder / "libcuda.so.1", self.root / "proc/driver/nvidia/version"
+        is_installed = library.exists() and MAGIC not in library.read_bytes()
+        is_loaded = loaded.exists() and "simulated" not in loaded.read_text(errors="replace")
+        if is_installed or is_loaded:
+            raise InputError(f"{self.root} has a real NVIDIA driver, which this would replace: use a folder")
+
+    def _write_where_possible(self, files: dict[str, str]) -> None:
+        """A real /proc and /sys take no files, except where the development cluster has covered them."""
+        proc = self.root / "proc/self"
+        for name, text in files.items():
+            path = self.root / name
+            if not proc.exists():
+                write_files(self.root, {name: text})
+            elif not path.exists() or path.stat().st_dev != proc.stat().st_dev:
+                with suppress(OSError):
+                    write_files(self.root, {name: text})
 
     def _write_kernel_files(self, cards: Sequence[Card], version: str) -> None:
         files = {
@@ -131,9 +149,10 @@ class SimulatedNode:
                 f"Bus Location: \t {card.pci_address}\nDevice Minor: \t {card.minor}"
             )
             if (folder := self.root / PCI_DEVICES / card.pci_address).is_dir():
-                (self.root / "sys/bus/pci/drivers/nvidia").mkdir(parents=True, exist_ok=True)
+                with suppress(OSError):
+                    (self.root / "sys/bus/pci/drivers/nvidia").mkdir(parents=True, exist_ok=True)
                 _link(folder / "driver", "../../drivers/nvidia")
-        write_files(self.root, files)
+        self._write_where_possible(files)
 
     def unload_driver(self) -> None:
         """Refuses while a process has the driver open, as the kernel would."""
@@ -142,12 +161,11 @@ class SimulatedNode:
                 raise AliquotError(f"the simulated driver is in use by PID {', '.join(users)}")
         for path in [self.root / STATE_PATH, *(self.root / "dev").glob("nvidia*")]:
             path.unlink()
-        if not (self.root / "proc/self").exists():
-            for folder in ("sys/module/nvidia", "proc/driver/nvidia"):
-                shutil.rmtree(self.root / folder, ignore_errors=True)
-            for card in self.cards():
-                (self.root / PCI_DEVICES / card.pci_address / "driver").unlink(missing_ok=True)
-            write_files(self.root, {"proc/modules": "", "proc/devices": "Character devices:"})
+        for folder in ("sys/module/nvidia", "proc/driver/nvidia"):
+            shutil.rmtree(self.root / folder, ignore_errors=True)
+        for card in self.cards():
+            (self.root / PCI_DEVICES / card.pci_address / "driver").unlink(missing_ok=True)
+        self._write_where_possible({"proc/modules": "", "proc/devices": "Character devices:"})
 
     def cards(self) -> list[Card]:
         return read_cards(self.root)
