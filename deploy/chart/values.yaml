@@ -50,6 +50,12 @@ agent:
   kubeletDir: /var/lib/kubelet
   # Where the host keeps the driver's files, if it is none of the usual places.
   driverRoot: ""
+  # Evict a pod that stays above its GPU memory grant. Otherwise that is only reported.
+  evictOnExcess: false
+  # How long a faulty GPU must stay quiet before a CUDA probe may bring it back.
+  quietSeconds: 30
+  # XIDs that are no fault of a GPU, beyond 13, 31, 43, 45, 68 and 109.
+  ignoreXids: []
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 20m, memory: 128Mi}

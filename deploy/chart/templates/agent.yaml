@@ -32,6 +32,15 @@ spec:
               value: /host
             - name: ALIQUOT_KUBELET_DIR
               value: {{ .Values.agent.kubeletDir | quote }}
+            - name: ALIQUOT_EVICT_ON_EXCESS
+              value: {{ .Values.agent.evictOnExcess | quote }}
+            - name: ALIQUOT_QUIET_SECONDS
+              value: {{ .Values.agent.quietSeconds | quote }}
+            - name: ALIQUOT_IGNORE_XIDS
+              value: {{ join "," .Values.agent.ignoreXids | quote }}
+            # For `aliquot top` in this container.
+            - name: ALIQUOT_STATE_DIR
+              value: /host/run/aliquot/pods/state
             {{- with .Values.agent.driverRoot }}
             - name: ALIQUOT_DRIVER_ROOT
               value: {{ quote . }}

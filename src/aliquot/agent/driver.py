@@ -40,6 +40,7 @@ class Driver:
         self.reading = Reading()
         self.unwatched: list[str] = []
         """The GPUs that report no XIDs."""
+        self.before_reading: list[Callable[[], object]] = []
         self.on_reading: list[Callable[[Reading], object]] = []
         self.on_replaced: list[Callable[[], object]] = []
         """Called when what was learnt through the driver no longer holds."""
@@ -75,8 +76,8 @@ class Driver:
         """If not, they are looked for again at once."""
         files = self.files
         paths = [*files.libraries.values(), *files.files.values(), *files.sockets.values()] if files else []
-        if there := all((self._host.folder / path.relative_to("/")).exists() for path in paths):
-            return there
+        if all((self._host.folder / path.relative_to("/")).exists() for path in paths):
+            return True
         self._review_at = 0
         self._wake.set()
         return False
@@ -138,6 +139,8 @@ class Driver:
                 await self._open(files)
         assert self.inventory is not None
         uuids = [gpu.uuid for gpu in self.inventory.gpus]
+        for prepare in self.before_reading:
+            prepare()
         self.reading = await self.nvml.call(take_reading, uuids, len(self.unwatched) < len(uuids))
         for listener in self.on_reading:
             listener(self.reading)

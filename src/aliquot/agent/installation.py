@@ -31,10 +31,11 @@ def install_cache_hook(host: Root) -> str | None:
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("`ldconfig -p` will not list the driver in containers: %s", error)
         return None
-    has_glibc = any(
-        (host / folder).is_dir() and any((host / folder).glob("ld-linux*")) for folder in ("/lib64", "/lib")
-    )
-    return path if has_glibc else None
+    return path if has_glibc(host) else None
+
+
+def has_glibc(tree: Root) -> bool:
+    return any(any((tree / folder).glob("ld-linux*")) for folder in ("/lib64", "/lib"))
 
 
 def open_to_containers(path: Path) -> None:

@@ -1,45 +1,49 @@
 """The agent's one decision loop: from what is known now to what is offered and reported."""
 
 import asyncio
-import logging
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from aiohttp import web
 
 from aliquot.agent import readiness
+from aliquot.agent.announcements import Announcer
+from aliquot.agent.backstop import Backstop
 from aliquot.agent.cards import Card, device_lists, pod_names
 from aliquot.agent.configs import ConfigChoice
 from aliquot.agent.driver import Driver, Problem
+from aliquot.agent.evictions import Evictor
 from aliquot.agent.health import Health
-from aliquot.agent.holders import Holder, find_holders, read_gpu_pod
+from aliquot.agent.holders import Holder, find_holders, read_gpu_pod, ticket_of
 from aliquot.agent.installation import install_cache_hook
 from aliquot.agent.machine import MachineWatch
-from aliquot.agent.report import Notice, Report, Reporter
+from aliquot.agent.report import Report, Reporter
 from aliquot.agent.resources import Resources
 from aliquot.agent.settings import Settings
+from aliquot.agent.tenants import Tenants
 from aliquot.agent.usage import Usage
 from aliquot.core import labels
 from aliquot.core.config import SharingRule
 from aliquot.core.errors import AliquotError
-from aliquot.core.gpunode import GPUNodeStatus, Offer, StageState
+from aliquot.core.gpunode import GPUNodeStatus, Offer
 from aliquot.core.offers import assign_rules
 from aliquot.gpu import cdi
 from aliquot.gpu.device_files import device_files_of, shared_device_files
+from aliquot.gpu.survey import Reading
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.events import Events
 from aliquot.kube.informer import Informer
-from aliquot.kube.kinds import CONFIG_MAPS, NODE_FEATURE_RULES, NODES, PODS
+from aliquot.kube.kinds import CLUSTER_POLICIES, CONFIG_MAPS, NODE_FEATURE_RULES, PODS
 from aliquot.kube.ownership import Ownership
 from aliquot.kube.policies import Policies
 from aliquot.kube.reconciler import Reconciler
 from aliquot.kubelet.checkpoint import Assignment, CheckpointError, read_assignments
 
-log = logging.getLogger(__name__)
-
 Work = Callable[[], Coroutine[Any, Any, None]]
 
-_SOON_SECONDS = 0.5
+_SOON_SECONDS = 0.25
+_PREPARE_SECONDS = 10
 
 
 class Agent:
@@ -66,7 +70,7 @@ class Agent:
         self.status: GPUNodeStatus | None = None
 
         self.policies = Policies(client)
-        self.ownership = Ownership(client, NODE_FEATURE_RULES)
+        self.ownership = Ownership(client, CLUSTER_POLICIES, NODE_FEATURE_RULES)
         self.pods = Informer(client, PODS, read_gpu_pod, Selection(fields=f"spec.nodeName={settings.node}"))
         self._config_maps = Informer(
             client, CONFIG_MAPS, lambda obj: dict(obj.get("data") or {}), Selection(namespace=namespace)
@@ -82,8 +86,16 @@ class Agent:
         self._cache_hook = install_cache_hook(settings.host)
         self._assignments: list[Assignment] = []
         self._checkpoint_error: CheckpointError | None = None
-        self._faulted: set[str] = set()
+        self._spec_source: object = None
+        self._announcer = Announcer(settings.node, self.health, self.reporter.notify)
+        self.tenants = Tenants(settings.host, self._specs)
+        self.backstop = Backstop(self.tenants.state, self.reporter.notify)
+        self._evictor = Evictor(client, self.events, self.backstop)
 
+        self.driver.before_reading.append(self.backstop.before_reading)
+        self.driver.on_reading.append(self._review)
+        if settings.evict_on_excess:
+            self.works.append(self._evictor.reconciler.run)
         self.policies.on_change(self.wake)
         self.ownership.on_change(self.wake)
         for informer in (self.pods, self._config_maps, self.reporter.nodes, self.reporter.gpu_nodes):
@@ -110,7 +122,7 @@ class Agent:
     async def _reconcile(self, _: str) -> float | None:
         self._pass()
         self.passed_once.set()
-        return _SOON_SECONDS if self.resources.problem else None
+        return 2 * _SOON_SECONDS if self.resources.problem else None
 
     def _pass(self) -> None:
         """Never waits, so that the kubelet's calls always meet one consistent state."""
@@ -125,11 +137,12 @@ class Agent:
 
         self._read_checkpoint()
         self.holders = find_holders(self._assignments, self.pods.items.values(), [gpu.uuid for gpu in gpus])
-        self.usage.update(self.driver.reading.processes, self.holders)
         booked = {uuid for holder in self.holders if holder.running for uuid in holder.gpus}
         self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
         self.cards = list(self._cards(rules))
-        self._write_gpu_spec()
+        if self.driver.problem is None and self._spec_source != (self.driver.files, inventory):
+            self._write_gpu_spec()
+        self.tenants.sweep(self.pods.items.values(), [holder.ticket for holder in self.holders])
 
         self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
         self.resources.links = inventory.links if inventory else {}
@@ -138,9 +151,15 @@ class Agent:
         notes = [*(warnings if gpus else ()), *self._notes()]
         listed = readiness.stages(self._stage_problems())
         status = readiness.node_status(listed, inventory, self.cards, self.choice.in_use, notes)
-        self._announce(status)
+        self._announcer.announce(status, self.cards)
         self.status = status
         self.reporter.report(self._report(status, rules))
+
+    def _review(self, reading: Reading) -> None:
+        if self.passed_once.is_set():
+            self.usage.update(reading.processes, self.holders)
+            self.backstop.review(self.usage, self.holders)
+            self._evictor.follow_findings()
 
     def _read_checkpoint(self) -> None:
         try:
@@ -163,16 +182,14 @@ class Agent:
             ungranted = self.usage.ungranted_mib(gpu.uuid) if rule.offer is Offer.FRACTIONAL else 0
             yield Card(gpu, rule, holders, problem, ungranted)
 
-    def _device_files(self) -> dict[str, list[str]]:
-        host, sysfs = self.settings.host, self.settings.sysfs
-        return {card.gpu.uuid: device_files_of(card.gpu, host, sysfs) for card in self.cards}
-
-    def _write_gpu_spec(self) -> None:
-        if self.driver.files is not None and self.driver.problem is None:
-            shared = shared_device_files(self.settings.host)
-            self._specs.write_gpus(
-                cdi.gpu_spec(self.driver.files, shared, self._device_files(), self._cache_hook)
-            )
+    def _write_gpu_spec(self) -> dict[str, list[str]]:
+        """Returns each GPU's device files."""
+        host, files = self.settings.host, self.driver.files
+        assert files is not None
+        by_gpu = {card.gpu.uuid: device_files_of(card.gpu, host, self.settings.sysfs) for card in self.cards}
+        self._specs.write_gpus(cdi.gpu_spec(files, shared_device_files(host), by_gpu, self._cache_hook))
+        self._spec_source = files, self.driver.inventory
+        return by_gpu
 
     def _switched_off(self) -> str | None:
         label = f"{labels.NVIDIA}gpu.deploy.device-plugin"
@@ -206,10 +223,7 @@ class Agent:
             yield str(self._checkpoint_error)
         if self._cache_hook is None:
             yield "`ldconfig -p` does not list the driver in containers: our hook cannot run on this host"
-        if self.ownership.is_foreign(NODE_FEATURE_RULES):
-            yield f"{labels.NFD}* labels are left to Node Feature Discovery"
-        if self.policies.is_foreign:
-            yield f"{labels.NVIDIA}* labels are left to the GPU Operator"
+        yield from self.ownership.notes()
         for notes in self.notes.values():
             yield from notes
 
@@ -238,31 +252,37 @@ class Agent:
             left_alone=tuple(prefix for prefix, theirs in foreign.items() if theirs),
         )
 
-    def _announce(self, status: GPUNodeStatus) -> None:
-        node, before = NODES.reference(self.settings.node), self.status
-        if status.config.error and status.config.error != (before and before.config.error):
-            message = f"{status.config.error} (the last good config stays in use)"
-            self.reporter.notify(Notice(node, "InvalidGPUConfig", message))
-        failed = next((stage for stage in status.stages if stage.state is StageState.FAILED), None)
-        if failed and self.cards and failed != (before and before.failed_stage):
-            message = "; ".join(filter(None, [f"{failed.name}: {failed.message}", failed.remedy]))
-            self.reporter.notify(Notice(node, "GPUsNotReady", message))
-        for card in self.cards:
-            uuid, name = card.gpu.uuid, f"GPU {card.gpu.index} ({card.gpu.uuid})"
-            if self.health.fault(uuid) and uuid not in self._faulted:
-                self._faulted.add(uuid)
-                for about in (node, *(holder.pod.reference for holder in card.holders)):
-                    self.reporter.notify(
-                        Notice(about, "GPUUnhealthy", f"{name} is unhealthy: {card.problem}")
-                    )
-            elif self.health.passed(uuid) and uuid in self._faulted:
-                self._faulted.remove(uuid)
-                self.reporter.notify(Notice(node, "GPURecovered", f"{name} passed the CUDA probe", False))
-
     async def _prepare(self, resource: str, ids: list[str]) -> None:
-        """A container had better wait than start without a working driver."""
+        """Most obstacles pass in a moment, and the kubelet's next try may be a long way off."""
+        patient_until = time.monotonic() + _PREPARE_SECONDS
+        self._pass()
+        while True:
+            try:
+                return self._start(resource, frozenset(ids))
+            except AliquotError:
+                if time.monotonic() > patient_until:
+                    raise
+            await asyncio.sleep(_SOON_SECONDS)
+
+    def _start(self, resource: str, ids: frozenset[str]) -> None:
+        """A container had better wait than start without a working GPU, or with a grant that is a guess."""
         if problem := self.driver.problem or self.machine.runtime_problem:
             raise AliquotError(f"the node's GPUs are not ready: {problem.message}")
         if not self.driver.files_are_there():
             raise AliquotError("the driver's files have changed, and are being looked for")
-        self._write_gpu_spec()
+        # An init container and a later one of its pod can have the same devices.
+        asked = [each for each in self._assignments if (each.resource, each.device_ids) == (resource, ids)]
+        holders = [holder for holder in self.holders if holder.assignment in asked]
+        for card in self.cards:
+            wanted = any(holder in holders for holder in card.holders)
+            if wanted and card.problem and not any(holder.running for holder in card.holders):
+                raise AliquotError(f"GPU {card.gpu.index} is not healthy: {card.problem}")
+        device_files = self._write_gpu_spec()
+        enforced = any(card.rule.enforce for card in self.cards if card.rule.resource == resource)
+        if self._checkpoint_error and enforced:
+            raise self._checkpoint_error
+        if not holders and (any(map(ticket_of, asked)) if asked else enforced):
+            raise AliquotError("it is not known yet which container these GPUs are for")
+        for holder in holders:
+            if holder.ticket:
+                self.tenants.start(holder, self.cards, device_files)

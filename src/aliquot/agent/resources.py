@@ -1,28 +1,16 @@
 """The node's resources as the kubelet sees them, and the answers to its questions."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from aliquot.agent.admission import new_ticket
 from aliquot.agent.cards import Card
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import Offer
 from aliquot.core.offers import Links, gpu_of, prefer_replicas, prefer_whole
 from aliquot.gpu import cdi
 from aliquot.kubelet.device_plugin import Device, DevicePlugin
-
-
-def new_ticket(replicas: int = 0) -> str:
-    """Random, so that a runtime's stale cache can never resolve it to an earlier container's grant.
-
-    It ends in the replicas that the GPU had, or 0 for a slot, so that a later config cannot resize it.
-    """
-    return f"{secrets.token_hex(16)}-{replicas}"
-
-
-def replicas_of(ticket: str) -> int:
-    return int(ticket.rpartition("-")[2])
 
 
 class Resources:

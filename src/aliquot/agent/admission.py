@@ -1,0 +1,95 @@
+"""What a ticket's holder is granted, and whether its cards have room for that. Pure."""
+
+import secrets
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from aliquot.agent.cards import Card, pod_names
+from aliquot.agent.holders import Holder
+from aliquot.core.errors import AliquotError
+from aliquot.core.offers import gpu_of
+from aliquot.core.pod_grants import VERSION, GrantedGPU, Holding, PodGrant
+from aliquot.core.shares import Grant
+
+
+def new_ticket(replicas: int = 0) -> str:
+    """Random, so that a runtime's stale cache can never resolve it to an earlier container's grant.
+
+    It ends in the replicas that the GPU had, or 0 for a slot, so that a later config cannot resize it.
+    """
+    return f"{secrets.token_hex(16)}-{replicas}"
+
+
+def _replicas(holder: Holder) -> int:
+    return int(holder.ticket.rpartition("-")[2]) if holder.ticket else 0
+
+
+def pod_grant(holder: Holder, cards: Sequence[Card]) -> PodGrant:
+    """The controller's grant, or the one that a pod's enforced replicas add up to."""
+    pod = holder.pod
+    if holder.by_grant and not _replicas(holder):
+        if pod.grant_error:
+            raise AliquotError(pod.grant_error)
+        if pod.grant is None or not pod.grant.containers.get(holder.container):
+            raise AliquotError(f"{pod.name} has no grant yet: it gets one when a GPU of this node has room")
+        return pod.grant
+    containers: dict[str, tuple[GrantedGPU, ...]] = {}
+    for card in cards:
+        for each in card.holders:
+            if each.pod.name == pod.name and (replicas := _replicas(each)):
+                held = Counter(map(gpu_of, each.assignment.device_ids))[card.gpu.uuid]
+                memory = (card.memory_mib or 0) // replicas * held
+                part = GrantedGPU(card.gpu.uuid, memory, cores=100 * held // replicas)
+                containers[each.container] = (*containers.get(each.container, ()), part)
+    if holder.container not in containers:
+        raise AliquotError(f"the GPU of {min(holder.assignment.device_ids)} is gone: recreate the pod")
+    return PodGrant(VERSION, pod.pod.metadata.uid, pod.pod.spec.node_name, containers)
+
+
+def tenant_grant(holder: Holder, cards: Sequence[Card]) -> Grant:
+    grant = pod_grant(holder, cards).for_tenant(holder.pod.pod, holder.container)
+    if holder.by_grant:
+        return grant
+    # A GPU that has no memory of its own has none to divide.
+    shares = {uuid: replace(share, memory=share.memory or None) for uuid, share in grant.shares.items()}
+    return replace(grant, shares=shares)
+
+
+def is_limited(holder: Holder, cards: Sequence[Card]) -> bool:
+    return not all(gpu.whole for gpu in pod_grant(holder, cards).containers[holder.container])
+
+
+def check_room(holder: Holder, cards: Sequence[Card], started: Collection[str]) -> None:
+    """Raises unless the holder's pod fits beside those that have a `started` tenant.
+
+    The controller has checked the same, but the node has the last word, so that no mistake overbooks it.
+    """
+    by_uuid = {card.gpu.uuid: card for card in cards}
+    for uuid, wanted in _holdings(holder, cards).items():
+        if (card := by_uuid.get(uuid)) is None:
+            raise AliquotError(f"the grant names {uuid}, which this node does not have: recreate the pod")
+        others = [each for each in card.holders if each.pod.name != holder.pod.name]
+        if holder.by_grant and (unsized := [each for each in others if not each.by_grant]):
+            raise AliquotError(f"GPU {card.gpu.index} is still held without a grant by {pod_names(unsized)}")
+        # A holder with a grant and no ticket was started by HAMi.
+        settled = [each for each in others if each.tenant in started or (each.by_grant and not each.ticket)]
+        pods = {each.pod.name: each for each in settled}.values()
+        booked = [wanted, *(_holdings(each, cards).get(uuid, Holding()) for each in pods)]
+        memory, cores = sum(each.memory_mib for each in booked), sum(each.cores for each in booked)
+        # As in placement, the little that a display takes does not stop a grant of the entire card.
+        outside = 0 if wanted.memory_mib == card.memory_mib else card.ungranted_mib
+        if card.memory_mib is not None and memory + outside > card.memory_mib:
+            left = max(card.memory_mib - outside - memory + wanted.memory_mib, 0)
+            shortage = f"{left} MiB left, and the grant is for {wanted.memory_mib}"
+        elif cores > 100:
+            shortage = (
+                f"{max(100 - cores + wanted.cores, 0)}% compute left, and the grant is for {wanted.cores}"
+            )
+        else:
+            continue
+        raise AliquotError(f"GPU {card.gpu.index} ({uuid}) has {shortage}: the pod starts once there is room")
+
+
+def _holdings(holder: Holder, cards: Sequence[Card]) -> dict[str, Holding]:
+    return pod_grant(holder, cards).holdings(holder.pod.pod)

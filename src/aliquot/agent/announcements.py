@@ -1,0 +1,38 @@
+"""The events for what has changed since the last pass."""
+
+from collections.abc import Callable, Sequence
+
+from aliquot.agent.cards import Card
+from aliquot.agent.health import Health
+from aliquot.agent.report import Notice
+from aliquot.core.gpunode import GPUNodeStatus
+from aliquot.kube.kinds import NODES
+
+
+class Announcer:
+    def __init__(self, node: str, health: Health, notify: Callable[[Notice], object]) -> None:
+        self._node = NODES.reference(node)
+        self._health = health
+        self._notify = notify
+        self._before = GPUNodeStatus(ready=False)
+        self._faulted: set[str] = set()
+
+    def announce(self, status: GPUNodeStatus, cards: Sequence[Card]) -> None:
+        before, self._before = self._before, status
+        if status.config.error and status.config.error != before.config.error:
+            message = f"{status.config.error} (the last good config stays in use)"
+            self._notify(Notice(self._node, "InvalidGPUConfig", message))
+        if cards and (failed := status.failed_stage) and failed != before.failed_stage:
+            message = "; ".join(filter(None, [f"{failed.name}: {failed.message}", failed.remedy]))
+            self._notify(Notice(self._node, "GPUsNotReady", message))
+        for card in cards:
+            uuid, name = card.gpu.uuid, f"GPU {card.gpu.index} ({card.gpu.uuid})"
+            if self._health.fault(uuid) and uuid not in self._faulted:
+                self._faulted.add(uuid)
+                for about in (self._node, *(holder.pod.reference for holder in card.holders)):
+                    self._notify(Notice(about, "GPUUnhealthy", f"{name} is unhealthy: {card.problem}"))
+            elif self._health.passed(uuid) and uuid in self._faulted:
+                self._faulted.remove(uuid)
+                self._notify(
+                    Notice(self._node, "GPURecovered", f"{name} passed the CUDA probe", warning=False)
+                )

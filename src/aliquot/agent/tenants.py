@@ -1,0 +1,75 @@
+"""The files behind each ticket: a tenant in the state directory, and a CDI spec that mounts it."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from aliquot.agent import admission
+from aliquot.agent.cards import Card
+from aliquot.agent.holders import GPUPod, Holder
+from aliquot.agent.installation import install, open_to_containers
+from aliquot.agent.settings import STATE_FOLDER
+from aliquot.core.errors import AliquotError
+from aliquot.core.libraries import LIMITER
+from aliquot.core.shares import Grant
+from aliquot.gpu import cdi
+from aliquot.host.root import Root
+from aliquot.limiter.state import CONTAINER_LIBRARY, StateDirectory
+
+_PRELOAD_FILE = "/etc/ld.so.preload"
+_POD_TENANT = re.compile(r"(?P<uid>[0-9a-f-]{32,36})_.+")
+
+
+class Tenants:
+    def __init__(self, host: Root, specs: cdi.SpecFolder) -> None:
+        self.state = StateDirectory(host / STATE_FOLDER)
+        self._host = host
+        self._specs = specs
+        # Containers of any user write their records here, so the host's own users are kept out above it.
+        self.state.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def start(self, holder: Holder, cards: Sequence[Card], device_files: Mapping[str, list[str]]) -> None:
+        """Repeating it changes nothing, and puts back what has gone missing."""
+        assert holder.ticket is not None
+        grant, started = admission.tenant_grant(holder, cards), set(self.state.tenant_ids())
+        uid = holder.pod.pod.metadata.uid
+        if not any(tenant.startswith(f"{uid}_") for tenant in started):
+            admission.check_room(holder, cards, started)
+        if missing := grant.shares.keys() - device_files.keys():
+            raise AliquotError(f"the driver no longer lists {min(missing)}: recreate the pod")
+        try:
+            self.state.create_tenant(grant, any_user=True)
+            mounts = self._limiter_mounts(grant) if admission.is_limited(holder, cards) else []
+            files = [file for uuid in grant.shares for file in device_files[uuid]]
+            self._specs.write_ticket(holder.ticket, cdi.ticket_spec(holder.ticket, files, mounts))
+        except OSError as error:
+            raise AliquotError(f"cannot put the limiter in place on the node: {error}") from error
+
+    def sweep(self, pods: Iterable[GPUPod], tickets: Collection[str | None]) -> None:
+        """Remove what belongs to no living pod. `tickets` are those still held."""
+        living = {each.pod.metadata.uid for each in pods}
+        for tenant in self.state.tenant_ids():
+            if (match := _POD_TENANT.fullmatch(tenant)) and match["uid"] not in living:
+                self.state.remove_tenant(tenant)
+        for ticket in self._specs.tickets() - set(tickets):
+            self._specs.remove_ticket(ticket)
+
+    def _limiter_mounts(self, grant: Grant) -> list[cdi.Spec]:
+        library = self._host / install(self._host, LIMITER.name, LIMITER.read_bytes())
+        if os.statvfs(library).f_flag & os.ST_NOEXEC:
+            # The loader would only warn, and the container would run with no limit.
+            raise AliquotError(
+                f"the limiter cannot be loaded from {self._on_host(library)}: it is mounted noexec"
+            )
+        preload = self._host / install(self._host, "ld.so.preload", f"{CONTAINER_LIBRARY}\n".encode())
+        mounts = self.state.container_mounts(grant, library)
+        for path in (preload, *(each.source for each in mounts), *mounts[1].source.iterdir()):
+            open_to_containers(path)
+        return [
+            *(cdi.mount(self._on_host(m.source), str(m.target), writable=m.writable) for m in mounts),
+            cdi.mount(self._on_host(preload), _PRELOAD_FILE),
+        ]
+
+    def _on_host(self, path: Path) -> str:
+        return f"/{path.relative_to(self._host.folder)}"

@@ -1,0 +1,71 @@
+"""What the tests of the node's side run in pods and on nodes."""
+
+import json
+
+from aliquot.kube.kinds import EVENTS
+from tests.e2e.waiting import wait_for
+
+_OPEN = """
+import json, time
+from aliquot.gpu.cuda import CUDA, CUDAError
+cuda = CUDA()
+cuda.open_context()
+"""
+
+DESCRIBE = (
+    "python3",
+    "-c",
+    _OPEN
+    + """
+taken = 0
+try:
+    while True:
+        cuda.allocate(64 << 20)
+        taken += 64
+except CUDAError:
+    pass
+print(json.dumps({
+    "gpus": [cuda.device_uuid(index) for index in range(cuda.device_count())],
+    "total": cuda.memory_info()[1] >> 20,
+    "taken": taken,
+    "limiter": "libaliquot" in open("/proc/self/maps").read(),
+}))
+""",
+)
+"""Takes memory until it is refused, and prints what it got, in MiB."""
+
+
+def holding(mib):
+    return (
+        "python3",
+        "-c",
+        _OPEN + f"cuda.allocate({mib} << 20)\nprint('held', flush=True)\ntime.sleep(600)",
+    )
+
+
+def described(output):
+    """What DESCRIBE printed, among the limiter's line about the refusal."""
+    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+
+
+def describe(pods, name, **options):
+    """Runs DESCRIBE in a running pod, with an emptied environment."""
+    return described(pods.exec(name, "env", "-i", "/opt/aliquot/bin/python3", *DESCRIBE[1:], **options))
+
+
+def fault(cluster, node, what):
+    cluster.on(node, "aliquot", "sim", "--root", "/", "--fault", what)
+
+
+def gpus(cluster, node):
+    return cluster.gpu_node(node)["gpus"]
+
+
+def event(cluster, about, reason, containing=""):
+    """Waits for an event about the object of that name, and returns its message."""
+
+    def message():
+        found = cluster.list(EVENTS, fields=f"involvedObject.name={about},reason={reason}")
+        return next((each["message"] for each in found if containing in each["message"]), None)
+
+    return wait_for(message, f"the event {reason} about {about}")

@@ -1,0 +1,78 @@
+"""Time-slicing and its config, with the real kubelet."""
+
+import json
+
+from aliquot.kube.kinds import CONFIG_MAPS
+from tests.e2e.node_programs import DESCRIBE, describe, described, event, gpus
+from tests.e2e.waiting import wait_for
+from tests.e2e.workloads import container
+
+NODE = "node-1"
+SHARED = "nvidia.com/gpu.shared"
+
+
+def sliced(entry, **block):
+    return json.dumps({"sharing": {"timeSlicing": {**block, "resources": [{"name": "gpu", **entry}]}}})
+
+
+def edit(cluster, config_map, text):
+    cluster.patch(CONFIG_MAPS, config_map, {"data": {NODE: text}}, cluster.namespace)
+
+
+def test_edits_apply_live_and_a_bad_one_keeps_the_last_good_config(cluster, pods):
+    with cluster.configured({NODE: sliced({"replicas": 8})}) as config_map:
+        cluster.wait_offering(NODE, 16)
+        pods.create("two", limits={"nvidia.com/gpu": 2}, node=NODE)
+        pods.wait("two")
+        assert len(describe(pods, "two")["gpus"]) == 2
+
+        edit(cluster, config_map, sliced({"replicas": 4}, failRequestsGreaterThanOne=True))
+        cluster.wait_offering(NODE, 8)
+        wait_for(lambda: cluster.labels(NODE)["nvidia.com/gpu.replicas"] == "4", "the label to follow")
+        pods.create("refused", limits={"nvidia.com/gpu": 2}, node=NODE)
+        assert "failRequestsGreaterThanOne" in pods.wait("refused", "Failed")["status"]["message"]
+
+        edit(cluster, config_map, "version: v1\nsharing:\n  timeslicing: {}\n")
+        event(cluster, NODE, "InvalidGPUConfig", f"[{NODE}]:3: sharing.timeslicing")
+        cluster.restart("agent", NODE)
+        wait_for(lambda: cluster.gpu_node(NODE)["ready"], "the node to be ready")
+        assert "did you mean 'timeSlicing'" in cluster.gpu_node(NODE)["config"]["error"]
+        assert [gpu["replicas"] for gpu in gpus(cluster, NODE)] == [4, 4]
+        assert not describe(pods, "two")["limiter"]
+        pods.clear()
+
+
+def test_enforced_replicas_hold_beside_a_whole_gpu_and_a_later_config_cannot_overbook(cluster, pods):
+    def enforced(replicas):
+        return sliced({"replicas": replicas, "devices": [0], "enforce": True}, renameByDefault=True)
+
+    with cluster.configured({NODE: enforced(4)}) as config_map:
+        cluster.wait_offering(NODE, 4, SHARED)
+        cluster.wait_offering(NODE, 1)
+        shared, whole = gpus(cluster, NODE)
+        part = shared["memoryMiB"] // 4
+        first = container("first", DESCRIBE, {SHARED: 1})
+        pods.create("one", limits={SHARED: 1}, node=NODE, initContainers=[first])
+        pods.create("two", limits={SHARED: 2}, node=NODE)
+        pods.create("whole", DESCRIBE, node=NODE)
+        pods.wait("one")
+        pods.wait("two")
+        assert described(pods.logs("one", "first"))["total"] == part
+        for name, limit in (("one", part), ("two", 2 * part)):
+            seen = describe(pods, name)
+            assert (seen["gpus"], seen["total"]) == ([shared["uuid"]], limit)
+            assert limit - 1024 < seen["taken"] < limit
+        seen = described(pods.output("whole"))
+        assert (seen["gpus"], seen["limiter"]) == ([whole["uuid"]], False)
+
+        # The kubelet now sees five free eighths, where a quarter of the card is left.
+        edit(cluster, config_map, enforced(8))
+        cluster.wait_offering(NODE, 8, SHARED)
+        pods.create("late", DESCRIBE, {SHARED: 3}, node=NODE)
+        wait_for(lambda: any("MiB left" in message for message in cluster.events("late")), "a refusal")
+        assert describe(pods, "one")["total"] == part
+        pods.delete("two")
+        assert described(pods.output("late"))["total"] == shared["memoryMiB"] // 8 * 3
+        pods.clear()
+        leftovers = ["find", "/run/cdi", "/run/aliquot/pods", "-type", "f", "!", "-name", "aliquot.json"]
+        wait_for(lambda: not cluster.on(NODE, *leftovers), "tickets and tenants to be removed")
