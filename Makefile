@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test e2e crds lint format
+.PHONY: setup demo test test-packages e2e crds lint format
 
 # Every target does its own set-up, so a fresh clone needs only Python and make.
 setup: .venv/installed
@@ -18,7 +18,11 @@ demo: setup
 	@$(BIN)/aliquot demo
 
 test: setup
-	$(BIN)/pytest --ignore tests/e2e $(ARGS)
+	$(BIN)/pytest --ignore tests/e2e --ignore tests/packages $(ARGS)
+
+# Needs root and the package tools that .ci/run installs. It changes only throwaway trees.
+test-packages: setup
+	$(BIN)/pytest tests/packages $(ARGS)
 
 # Needs root. Uses the cluster that is up, or starts one and stops it afterwards.
 e2e: setup

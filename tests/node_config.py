@@ -57,7 +57,7 @@ def pci_device(address, device_class, vendor, device):
 
 
 GPU = pci_device("0000:3b:00.0", "0302", "10de", "2330")
-NVSWITCH = pci_device("0000:07:00.0", "0680", "10de", "22a3")
+NVSWITCH = pci_device("0000:05:00.0", "0680", "10de", "22a3")
 
 
 def snapshot(root):

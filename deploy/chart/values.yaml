@@ -46,6 +46,14 @@ runtimeClass:
   # The runtime's ordinary handler: GPUs arrive by CDI, so no NVIDIA runtime is needed.
   handler: runc
 
+nodeSetup:
+  # Whether agents apply NodeConfigItems, which run as root on the nodes that they select.
+  items: true
+  # The Secrets in the release's namespace that an item's secretRef may name.
+  secrets: [aliquot-repository]
+  # Whether agents turn CDI on in a GPU node's container runtime where it is off, and restart it.
+  turnCDIOn: true
+
 agent:
   kubeletDir: /var/lib/kubelet
   # Where the host keeps the driver's files, if it is none of the usual places.

@@ -51,6 +51,8 @@ def test_plan_hides_credentials(root):
 @pytest.mark.parametrize("has_switch", [False, True])
 def test_a_rule_in_the_file_selects_nvswitch_nodes_and_no_others(root, has_switch):
     lay_out(root, NVSWITCH if has_switch else {})
+    labels = aliquot("labels", "--rules", EXAMPLES / "dnf.yaml", "--sysfs", root / "sys", "--json")
+    assert json.loads(labels.stdout).get("nvidia.com/nvswitch.present") == ("true" if has_switch else None)
     rule = {"name": "r", "labels": {"a/b": "c"}, "matchFeatures": [{"feature": "pci.device"}]}
     rule["matchFeatures"][0]["matchExpressions"] = {"device": {"op": "In", "value": ["22a3"]}}
     rules = {"kind": "NodeFeatureRule", "metadata": {"name": "r"}, "spec": {"rules": [rule]}}

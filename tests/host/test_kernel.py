@@ -108,6 +108,7 @@ def test_a_module_is_loaded_now_and_at_boot(running):
         ("5.15.178-1.el8.x86_64", {"name": "kernel-lt-devel", "version": "5.15.178-1.el8"}, True),
         ("5.15.179-1.el8.x86_64", {"name": "kernel-lt-devel", "version": "5.15.178-1.el8"}, False),
         ("5.15.178-1.el8.x86_64", {"name": "kernel-devel", "version": "5.15.17"}, False),
+        ("5.15.178-1.el8.x86_64", {"name": "kernel-lt-headers", "version": "5.15.170"}, False),
         ("6.1.0-9-amd64", {"name": "linux-headers-6.1.0-9-amd64"}, True),
         ("6.1.0-90-amd64", {"name": "linux-headers-6.1.0-9-common"}, False),
         ("6.1.0-9-amd64", {"name": "linux-headers-amd64"}, True),
@@ -118,3 +119,9 @@ def test_headers_must_match_the_running_kernel(running, kernel, headers, fits):
     (report,) = Setup(running).plan([item(packages=[headers])], turn_cdi_on=False)
     assert report.state == ("Pending" if fits else "Failed")
     assert fits or (kernel in report.message and headers["name"] in report.message)
+
+
+def test_headers_without_a_version_are_the_running_kernels(running):
+    lay_out(running.root, {"/proc/sys/kernel/osrelease": "5.14.0-503.el9_5.x86_64"})
+    (report,) = Setup(running).plan([item(packages=[{"name": "kernel-devel"}])], turn_cdi_on=False)
+    assert report.changes[0].diff == "+kernel-devel 5.14.0-503.el9_5"

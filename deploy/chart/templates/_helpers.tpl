@@ -82,6 +82,14 @@ seLinuxOptions: {type: spc_t, level: s0}
   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
 - name: ALIQUOT_LOG_LEVEL
   value: {{ .Values.logLevel }}
+- name: ALIQUOT_NODE_CONFIG_ITEMS
+  value: {{ .Values.nodeSetup.items | quote }}
+- name: ALIQUOT_TURN_CDI_ON
+  value: {{ .Values.nodeSetup.turnCDIOn | quote }}
+- name: ALIQUOT_DRIVER_REPOSITORY
+  value: {{ .Values.global.imageRegistry | empty | ternary "" (printf "%s/nvidia" (trimSuffix "/" .Values.global.imageRegistry)) | quote }}
+- name: ALIQUOT_PULL_SECRETS
+  value: "{{ range (include "aliquot.pullSecrets" . | fromYaml).imagePullSecrets }}{{ .name }} {{ end }}"
 - name: ALIQUOT_DEFAULT_POLICY
   {{- /* The kubelet would expand $(NAME) in a user's text. */}}
   value: {{ include "aliquot.policySpec" . | replace "$" "$$" | quote }}

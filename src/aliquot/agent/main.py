@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from aliquot.agent import node_setup
 from aliquot.agent.node import Agent
 from aliquot.agent.settings import Settings
 from aliquot.kube.client import Client
@@ -12,6 +13,7 @@ from aliquot.kube.client import Client
 PARTS: tuple[Callable[[Agent], None], ...] = (
     # Metrics
     # Node set-up
+    node_setup.install,
 )
 
 

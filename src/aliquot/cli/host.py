@@ -50,8 +50,6 @@ def _options(function: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--root",
             type=folder,
-            # Set inside `aliquot sim`, where nobody means the real machine.
-            envvar="ALIQUOT_HOST_ROOT",
             help="Change only this tree, and restart nothing.",
         ),
         click.argument("files", metavar="FILE...", nargs=-1, required=True),
@@ -105,12 +103,15 @@ class _Request:
 
     @property
     def machine(self) -> Machine:
-        root = self.root or Path("/")
+        # Set in the agent's pod, and inside `aliquot sim`, where nobody means the real machine.
+        root = self.root or Path(os.environ.get("ALIQUOT_HOST_ROOT") or "/")
         own = root / "sys" if (root / "sys/bus/pci").is_dir() else Path("/sys")
+        if self.root is None and root != Path("/"):
+            return Machine.seen_at(root, self.sysfs or own)
         return Machine(root, self.root is None, self.sysfs or own)
 
     def setup(self) -> Setup:
-        if self.root is None and os.geteuid() != 0:
+        if self.machine.live and os.geteuid() != 0:
             raise AliquotError("changing this machine needs root: use sudo, or try it on a tree with --root")
         return Setup(self.machine, announce=self._announce)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from aliquot.agent.machine import read_hardware
-from aliquot.core import labels
+from aliquot.core import feature_rules, labels
 from aliquot.core.config import Config, read_config
 from aliquot.core.documents import read_file, suggestion
 from aliquot.core.errors import InputError
@@ -15,6 +15,7 @@ from aliquot.core.offers import assign_rules
 from aliquot.gpu.driver_files import NVML_LIBRARY, find_driver
 from aliquot.gpu.nvml import NVML, NoDriverError, NVMLError
 from aliquot.gpu.survey import Inventory, take_inventory
+from aliquot.host.features import read_features
 from aliquot.host.machine import Machine
 from aliquot.host.root import Root
 
@@ -24,11 +25,17 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.command("labels")
 @click.option("--config", "config_file", metavar="FILE", help="A device-plugin config, or its ConfigMap.")
 @click.option("--key", help="Which key to use, where the ConfigMap has several.")
+@click.option("--rules", "rule_files", metavar="FILE", multiple=True, help="NodeFeatureRules to apply too.")
 @click.option("--sysfs", type=_FOLDER, help="Read PCI devices from this folder and not from /sys.")
 @click.option("--host-root", type=_FOLDER, envvar="ALIQUOT_HOST_ROOT", default="/", hidden=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one flat JSON object.")
 def command(
-    config_file: str | None, key: str | None, sysfs: Path | None, host_root: Path, as_json: bool
+    config_file: str | None,
+    key: str | None,
+    rule_files: tuple[str, ...],
+    sysfs: Path | None,
+    host_root: Path,
+    as_json: bool,
 ) -> None:
     """Print this node's labels. Those from PCI need no driver."""
     if key and not config_file:
@@ -50,6 +57,10 @@ def command(
         found |= labels.gpu_labels(inventory.gpus, rules, hardware.pci, hardware.product)
         if config.timestamp_label:
             found[labels.TIMESTAMP] = str(int(time.time()))
+    if rule_files:
+        results = feature_rules.evaluate(_read_rules(rule_files), read_features(machine))
+        found |= results.labels
+        warnings += [problem for problems in results.problems.values() for problem in problems]
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     lines = (f"{name}={value}" for name, value in sorted(found.items()))
@@ -69,6 +80,18 @@ def _chosen_config(file: str, key: str | None) -> Config:
         fix = f"choose one with --key: {', '.join(keys)}" if keys and not key else "keep one"
         raise InputError(f"{file} holds {len(configs)} configs: {fix}")
     return read_config(configs[0])
+
+
+def _read_rules(files: tuple[str, ...]) -> list[feature_rules.FeatureRules]:
+    objects: list[feature_rules.FeatureRules] = []
+    for file in files:
+        documents = [document for document in read_file(file) if document.kind == feature_rules.KIND]
+        if not documents:
+            raise InputError(f"{file} holds no {feature_rules.KIND}")
+        objects += map(feature_rules.read_rules, documents)
+        for warning in (warning for document in documents for warning in document.warnings):
+            click.echo(f"warning: {warning}", err=True)
+    return objects
 
 
 def _inventory(host: Root, sysfs: Path) -> Inventory:

@@ -21,6 +21,7 @@ COMMANDS: tuple[str, ...] = (
     "check",
     "host",
     # Clusters
+    "node",
     "replay",
     # Services
     "agent",

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from aliquot.controller.context import LEASE_NAME
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.labels import OWNED_ANNOTATION
+from aliquot.core.upgrades.record import STATE_LABEL, read_node
 from aliquot.kube import kinds
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.crds import definitions
@@ -31,7 +32,12 @@ def node_patch(node: Object) -> Object:
         "labels": {key: None for key in labels if key in owned or key.startswith(PREFIX)},
         "annotations": {key: None for key in annotations if key.startswith(PREFIX)},
     }
-    return {"metadata": removals} if any(removals.values()) else {}
+    upgraded = read_node(node)
+    if upgraded.setup and upgraded.state:
+        removals["labels"][STATE_LABEL] = None
+    # Nobody else would lift the cordon of an unfinished upgrade.
+    spec = {"spec": {"unschedulable": None}} if upgraded.record and upgraded.record.cordoned else {}
+    return {"metadata": removals, **spec} if any(removals.values()) else {}
 
 
 def _is_ready(node: Object) -> bool:

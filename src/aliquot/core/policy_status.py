@@ -13,7 +13,17 @@ ACTED_ON = (
     "devicePlugin.enabled",
     "gfd.enabled",
     "operator.runtimeClass",
-    # Driver containers
+    "operator.use_ocp_driver_toolkit",
+    "driver.enabled",
+    "driver.env",
+    "driver.image",
+    "driver.imagePullPolicy",
+    "driver.imagePullSecrets",
+    "driver.kernelModuleType",
+    "driver.repository",
+    "driver.resources",
+    "driver.upgradePolicy",
+    "driver.version",
 )
 MOST_NODES_NAMED = 3
 

@@ -86,7 +86,7 @@ def require_idle(work: Work, purpose: str) -> None:
     """The gate before anything that takes the driver away."""
     if not work.may_change_driver:
         raise DrainNeeded(f"the node must be drained to {purpose}")
-    if work.machine.live and (users := holders(work.machine)):
+    if users := holders(work.machine):
         raise HostError(
             f"will not {purpose} while the GPUs are in use by {', '.join(users[:10])}: "
             "stop them first (in a cluster, with aliquot node drain)"

@@ -61,7 +61,7 @@ def argument_steps(work: Work) -> list[Step]:
     altered: set[str] = set()
     for change in changes:
         altered |= {*_arguments(change.before or "")} ^ {*_arguments(change.after or "")}
-    names = sorted({word.partition("=")[0] for word in altered})
+    names = sorted({word.partition("=")[0] for word in altered if not word.startswith("$")})
     steps = [change.step(work, partial(work.begin, BOOT_ENTRIES, *names)) for change in changes]
     return steps + _follow_up(work, BOOT_ENTRIES, changes, ("grubby", "update-grub"), _update_boot_entries)
 

@@ -1,5 +1,6 @@
 """An item's repositories and packages."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +21,8 @@ _AREA = "repository"
 
 def package_steps(work: Work) -> list[Step]:
     wanted = _as_they_were(work) if work.reverting else list(work.spec.packages)
+    if work.machine.live and not work.reverting:
+        wanted = [names.with_kernel_version(each, work.machine.kernel_releases()[0]) for each in wanted]
     manager = package_manager(work.machine)
     if manager is None:
         if wanted or work.spec.repositories:
@@ -111,8 +114,6 @@ class _Packages:
         return steps
 
     def _check_versions(self, transaction: Transaction, installed: dict[str, str]) -> None:
-        machine = self.work.machine
-        kernels = machine.kernel_releases()
         specs = [item.spec for item in self.work.all_items]
         planned = {each.name: each for spec in specs for each in spec.packages}
         future = {name: version for name, version in installed.items() if name not in planned}
@@ -124,21 +125,24 @@ class _Packages:
         )
         if concerned and (problem := fabric_manager_mismatch(future)):
             raise HostError(problem)
-        headers = {
-            f"{each.name} {each.version}".strip(): release
-            for each in self.wanted
-            if each.state == "present" and (release := names.headers_for(each.name, each.version))
-        }
-        fitting = (names.is_release_of(release, kernel) for release in headers.values() for kernel in kernels)
-        # An item may bring its own kernel, for which the module is then built.
-        brings_kernel = any(
-            name.startswith("linux-image-") and name.removeprefix("linux-image-") in headers.values()
-            for name in planned
-        )
-        if headers and not any(fitting) and not brings_kernel:
+        self._check_headers(planned.keys())
+
+    def _check_headers(self, planned: Collection[str]) -> None:
+        kernels = self.work.machine.kernel_releases()
+        fitting: list[Package] = []
+        others: list[Package] = []
+        for each in self.wanted:
+            release = names.headers_for(each.name, each.version) if each.state == "present" else None
+            # An item may bring its own kernel, for which the module is then built.
+            if release is not None and f"linux-image-{release}" not in planned:
+                fits = any(names.is_release_of(release, kernel) for kernel in kernels)
+                (fitting if fits else others).append(each)
+        # Debian's carry the release in their names, so an item can list those of several kernels.
+        if others and not (fitting and all(each.name.startswith("linux-") for each in others)):
+            listed = ", ".join(f"{each.name} {each.version}".strip() for each in others)
             raise HostError(
-                f"{', '.join(headers)} does not match the running kernel {', '.join(kernels)}, so the driver "
-                "could not be built: name the headers of this kernel, or boot the other one first"
+                f"{listed} does not match the running kernel {', '.join(kernels)}, so the driver could "
+                "not be built: name the headers of this kernel, or boot the other one first"
             )
 
     def _disruption(self, transaction: Transaction, installed: dict[str, str]) -> str | None:
@@ -183,12 +187,10 @@ class _Packages:
             return asked, asked
         transaction = Transaction(self._resolve(asked.install), asked.remove)
         dragged = manager.preview(transaction)
-        if others := [
-            each for each in dragged.remove if each not in asked.remove and not names.is_nvidia(each)
-        ]:
+        named = {*asked.install, *asked.remove}
+        if others := [each for each in dragged.remove if each not in named and not names.is_nvidia(each)]:
             fix = "remove them first" if work.reverting else "list them as absent if that is meant"
             raise HostError(f"this would also remove {', '.join(others)}: {fix}")
-        named = {*asked.install, *asked.remove}
         if held := sorted(manager.locked() & {*dragged.install, *dragged.remove} - named):
             raise HostError(f"this would change {', '.join(held)}, which is locked: list it in the item too")
         if purpose := self._disruption(dragged, installed):

@@ -1,7 +1,7 @@
 """Planning, applying and reverting items on one machine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aliquot.core.node_config.credentials import redact
 from aliquot.core.node_config.items import Item, Spec
@@ -11,7 +11,7 @@ from aliquot.host.journal import Journal, exclusive
 from aliquot.host.kernel import argument_steps, module_steps
 from aliquot.host.machine import HostError, Machine
 from aliquot.host.packages import package_steps
-from aliquot.host.runtime.steps import CDI_ITEM, end_trial, needs_cdi_item, runtime_steps
+from aliquot.host.runtime.steps import CDI_ITEM, end_trial, runtime_steps
 from aliquot.host.units import unit_steps
 from aliquot.host.work import DrainNeeded, Step, Work
 
@@ -34,6 +34,12 @@ _REVERT: tuple[_Area, ...] = (
     package_steps,
     driver_steps,
 )
+_PACKAGE_STATE = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm/rpmdb.sqlite",
+    "/var/lib/rpm/Packages",
+    "/etc/dnf/plugins/versionlock.list",
+)
 
 
 @dataclass
@@ -44,17 +50,16 @@ class Setup:
     may_change_driver: bool = True
     announce: Callable[[str, Change], None] = lambda item, change: None
     """Called before each step."""
-    _secrets: list[str] = field(default_factory=list)
 
     def plan(self, items: Sequence[Item], *, turn_cdi_on: bool) -> list[ItemReport]:
         """What `apply` would do. Nothing changes, and no repository is asked."""
-        journal = Journal.load(self.machine)
-        return self._check(journal, self._with_cdi(journal, items, turn_cdi_on), _APPLY)
+        return _worth_telling(self._check(Journal.load(self.machine), _with_cdi(items, turn_cdi_on), _APPLY))
 
     def apply(self, items: Sequence[Item], *, turn_cdi_on: bool) -> list[ItemReport]:
         with exclusive(self.machine):
-            journal = self._open_journal()
-            return self._carry_out(journal, self._with_cdi(journal, items, turn_cdi_on), _APPLY)
+            return _worth_telling(
+                self._carry_out(self._open_journal(), _with_cdi(items, turn_cdi_on), _APPLY)
+            )
 
     def revert(self, names: Sequence[str]) -> list[ItemReport]:
         """Takes back what the named items did. CDI goes back to what it was with the last item."""
@@ -68,22 +73,16 @@ class Setup:
             journal.remove_if_empty(self.machine)
             return reports
 
+    def watched_files(self) -> list[str]:
+        """The files whose change may mean drift."""
+        return [*Journal.load(self.machine).files, *_PACKAGE_STATE]
+
     def _open_journal(self) -> Journal:
         journal = Journal.load(self.machine)
         if journal.trial and self.machine.live:
             self.announce(journal.trial.item, Change("finish an interrupted change of the runtime's config"))
             end_trial(self.machine, journal)
         return journal
-
-    def _with_cdi(self, journal: Journal, items: Sequence[Item], turn_cdi_on: bool) -> list[Item]:
-        logins = (each.login for item in items for each in item.spec.repositories if each.login)
-        # A token may stand where the user name does.
-        self._secrets = [password or user for user, password in logins]
-        try:
-            needed = turn_cdi_on and needs_cdi_item(self.machine, journal, list(items))
-        except HostError:
-            needed = True  # So that it is reported as that item's failure.
-        return [*items, CDI_ITEM] if needed else list(items)
 
     def _work(self, journal: Journal, item: Item, items: list[Item], areas: tuple[_Area, ...]) -> Work:
         return Work(
@@ -152,9 +151,20 @@ class Setup:
         report.warnings = [redact(warning) for warning in warnings]
         if error is not None:
             report.state = ItemState.WAITING_FOR_DRAIN if isinstance(error, DrainNeeded) else ItemState.FAILED
-            report.message = redact(str(error), self._secrets)
+            logins = filter(None, (each.login for item in work.all_items for each in item.spec.repositories))
+            # A token may stand where the user name does.
+            report.message = redact(str(error), [password or user for user, password in logins])
         elif work.reboot_reasons:
             report.state = ItemState.REBOOT_REQUIRED
             report.message = f"reboot {', and '.join(work.reboot_reasons)}"
         else:
             report.state = ItemState.REVERTED if work.reverting else ItemState.APPLIED
+
+
+def _with_cdi(items: Sequence[Item], turn_cdi_on: bool) -> list[Item]:
+    """Last, because an item may bring the runtime."""
+    return [*items, CDI_ITEM] if turn_cdi_on else list(items)
+
+
+def _worth_telling(reports: list[ItemReport]) -> list[ItemReport]:
+    return [report for report in reports if report != ItemReport(CDI_ITEM.name, ItemState.APPLIED)]

@@ -1,9 +1,19 @@
 """The CRDs that Aliquot brings. `deploy/generate_crds.py` copies them into the chart."""
 
 from aliquot.core.crd import AGE, Schema, column, schema_of
+from aliquot.core.feature_rules.reading import RulesSpec
 from aliquot.core.gpunode import GPUNodeStatus
+from aliquot.core.node_config.items import Spec as ItemSpec
+from aliquot.core.node_config.objects import ItemStatus, RulesStatus
 from aliquot.core.policy import PolicySpec, PolicyStatus
-from aliquot.kube.kinds import CLUSTER_POLICIES, GPU_NODES, Kind, Object
+from aliquot.kube.kinds import (
+    CLUSTER_POLICIES,
+    GPU_NODES,
+    NODE_CONFIG_ITEMS,
+    NODE_FEATURE_RULES,
+    Kind,
+    Object,
+)
 from aliquot.kube.ownership import OWNED_LABEL
 
 
@@ -51,5 +61,22 @@ def definitions() -> list[Object]:
             spec=schema_of(PolicySpec, keep_unknown=True),
             status=schema_of(PolicyStatus, keep_unknown=True),
         ),
-        # Node set-up
+        define(
+            NODE_CONFIG_ITEMS,
+            [
+                column("Priority", ".spec.priority", "integer"),
+                column("Applied", ".status.applied"),
+                column("Message", ".status.message"),
+            ],
+            short_names=("nci",),
+            spec=schema_of(ItemSpec, keep_unknown=True),
+            status=schema_of(ItemStatus, keep_unknown=True),
+        ),
+        define(
+            NODE_FEATURE_RULES,
+            [column("Message", ".status.message")],
+            short_names=("nfr",),
+            spec=schema_of(RulesSpec, keep_unknown=True),
+            status=schema_of(RulesStatus),
+        ),
     ]

@@ -55,7 +55,7 @@ class Rule(msgspec.Struct, frozen=True, rename="camel"):
     taints: tuple[Any, ...] = ()
 
 
-class _Spec(msgspec.Struct):
+class RulesSpec(msgspec.Struct):
     rules: tuple[Rule, ...]
 
 
@@ -69,7 +69,7 @@ class FeatureRules:
 
 def read_rules(document: Document) -> FeatureRules:
     """Raises for a mistake, and leaves a warning on the document for each thing that we do not support."""
-    rules = document.decode(_Spec, ("spec",), unknown="refuse-typos").rules
+    rules = document.decode(RulesSpec, ("spec",), unknown="refuse-typos").rules
     for index, rule in enumerate(rules):
         at = ("spec", "rules", index)
         for term_at, term in _terms(rule, at):

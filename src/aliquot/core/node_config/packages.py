@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from aliquot.core.node_config.items import Spec
+from msgspec.structs import replace
+
+from aliquot.core.node_config.items import Package, Spec
 
 _TOOLKIT = re.compile(r"(lib)?nvidia-(container|docker)")
 _NVIDIA = re.compile(r"(^|-)(lib)?nvidia($|-)|^cuda-drivers|^libcuda[0-9]*$")
@@ -12,7 +14,7 @@ _DRIVER = re.compile(
     r"|(dkms|a?kmod)-nvidia(-(open|latest))?(-dkms)?)(-[0-9]+)?(-server)?(-open)?"
 )
 _FABRIC_MANAGER = re.compile(r"(nvidia|cuda-drivers)-fabric-?manager(-[0-9]+)?")
-_RPM_HEADERS = re.compile(r"kernel(-(lt|ml|uek|rt|64k))?-devel")
+_RPM_HEADERS = re.compile(r"kernel(-(lt|ml|uek|rt|64k))?-(devel|headers)")
 _DEB_HEADERS = re.compile(r"linux-headers-([0-9]+\.[0-9]+.*)")
 
 
@@ -44,6 +46,18 @@ def headers_for(name: str, version: str) -> str | None:
     if match := _DEB_HEADERS.fullmatch(name):
         return re.sub(r"-common(-rt)?$", "", match[1])
     return version.rpartition(":")[2] if version and _RPM_HEADERS.fullmatch(name) else None
+
+
+def with_kernel_version(package: Package, kernel: str) -> Package:
+    """Left to itself, dnf would install the newest kernel's headers and not the running one's."""
+    if (
+        package.version
+        or package.state == "absent"
+        or not package.name.endswith("-devel")
+        or not _RPM_HEADERS.fullmatch(package.name)
+    ):
+        return package
+    return replace(package, version=re.sub(r"\.(x86_64|aarch64|ppc64le).*", "", kernel))
 
 
 def is_release_of(release: str, kernel: str) -> bool:

@@ -1,8 +1,12 @@
 """How an item fared on one node."""
 
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Literal
 
 import msgspec
+
+from aliquot.core.gpunode import Model
 
 
 class ItemState(StrEnum):
@@ -29,3 +33,35 @@ class ItemReport(msgspec.Struct):
     """The cause, unless all is well."""
     changes: list[Change] = []
     warnings: list[str] = []
+
+
+SETUP_ANNOTATION = "aliquot.dev/setup"
+"""On a Node: its agent's `NodeSetup`. Not in the GPUNode, because items may select nodes without GPUs."""
+
+
+class ItemOutcome(Model, frozen=True, kw_only=True):
+    revision: str
+    """Of the item that was applied."""
+    state: ItemState
+    message: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+class NodeSetup(Model, frozen=True, kw_only=True):
+    version: Literal[1]
+    items: dict[str, ItemOutcome] = msgspec.field(default_factory=dict)
+    rule_problems: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+    host_driver: bool = False
+    """Whether the node has a driver of its own, and so needs no driver container."""
+    turn: str = ""
+    """The turn in which the agent has let go of the driver, found it idle and applied the items."""
+    holders: tuple[str, ...] = ()
+    """What keeps the driver busy in this turn."""
+
+
+def read_setup(annotations: Mapping[str, str]) -> NodeSetup | None:
+    """None before the agent has reported, and for a report from a newer release."""
+    try:
+        return msgspec.json.decode(annotations.get(SETUP_ANNOTATION, ""), type=NodeSetup)
+    except msgspec.DecodeError:
+        return None

@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from aliquot.core.node_config.items import Repository
 from aliquot.core.node_config.packages import satisfies
@@ -17,6 +17,7 @@ from aliquot.host.package_managers.interface import INSTALL_TIMEOUT, Transaction
 _QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
 # A config file that the admin has edited stays as it is.
 _KEEP_CONFIGS = ("--force-confdef", "--force-confold")
+_WORKING = ("installed", "triggers-pending", "triggers-awaited")
 _TREE_FOLDERS = (
     "/etc/apt/preferences.d",
     "/var/cache/apt/archives/partial",
@@ -33,7 +34,7 @@ class Apt:
 
     def installed(self) -> dict[str, str]:
         states = self._states().items()
-        return {name: version for name, (version, _, state) in states if state == "installed"}
+        return {name: version for name, (version, _, state) in states if state in _WORKING}
 
     def has_version(self, name: str, wanted: str) -> bool:
         version = self.installed().get(name)
@@ -61,8 +62,11 @@ class Apt:
             source += "Signed-By:\n" + "".join(f" {line.strip() or '.'}\n" for line in lines)
         login = trust = None
         if repository.login:
-            user, password = (quote(part, safe="") or '""' for part in repository.login)
-            login = f"{HEADER}machine {repository.url.rstrip('/')} login {user} password {password}\n"
+            user, password = repository.login
+            if not user or re.search(r"\s", user + password):
+                raise HostError(f"{repository.name}: apt needs a user name, and credentials with no space")
+            login = f"{HEADER}machine {repository.url.rstrip('/')} login {user}"
+            login += f" password {password}\n" if password else "\n"
         authority = f"/etc/apt/aliquot/{repository.name}.pem"
         if repository.cacert:
             trust = f'{HEADER}Acquire::https::{url.hostname}::CaInfo "{authority}";\n'
@@ -94,7 +98,8 @@ class Apt:
         return versions
 
     def preview(self, transaction: Transaction) -> Transaction:
-        output = self._run("apt-get", "--simulate", "--ignore-hold", *self._arguments(transaction))
+        despite_locks = ("--ignore-hold", "--allow-change-held-packages")
+        output = self._run("apt-get", "--simulate", *despite_locks, *self._arguments(transaction))
         return Transaction(
             dict.fromkeys(re.findall(r"(?m)^Inst ([^\s:]+)", output), ""),
             re.findall(r"(?m)^(?:Remv|Purg) ([^\s:]+)", output),
@@ -117,7 +122,7 @@ class Apt:
             line.split(" ") for line in self._machine.run("dpkg-query", *where, "-Wf", fields).splitlines()
         )
         # Of a package's several architectures, an installed one comes last and counts.
-        ordered = sorted(rows, key=lambda row: row[2] == "installed")
+        ordered = sorted(rows, key=lambda row: row[2] in _WORKING)
         return {name: (version, selection, state) for name, selection, state, version in ordered}
 
     def _arguments(self, transaction: Transaction) -> list[str]:

@@ -1,6 +1,5 @@
 """dnf and rpm."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -144,7 +143,7 @@ class Dnf:
         if machine.live:
             return machine.attempt("dnf", *arguments, timeout=INSTALL_TIMEOUT)
         options = [
-            *("--noplugins", f"--installroot={machine.root}", f"--config={os.devnull}"),
+            *("--noplugins", f"--installroot={machine.root}"),
             f"--releasever={machine.os_release().get('VERSION_ID', '0').partition('.')[0]}",
             f"--setopt=reposdir={machine.path('/etc/yum.repos.d')}",
         ]
@@ -154,6 +153,10 @@ class Dnf:
             options += [f"--setopt={file.stem}.{option}{file}" for file in files]
         with tempfile.TemporaryDirectory(prefix="aliquot-rpm-") as home:
             environment = {}
+            # Without a file of the tree's, dnf would fall back on ours.
+            config = Path(home, "dnf.conf")
+            config.write_text(machine.read("/etc/dnf/dnf.conf") or "[main]\n", errors="surrogateescape")
+            options.append(f"--config={config}")
             # Our rpm may keep its database elsewhere than the tree's does.
             if database := self._tree_database():
                 Path(home, ".rpmmacros").write_text(f"%_dbpath {database}\n")

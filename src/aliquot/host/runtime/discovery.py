@@ -1,9 +1,11 @@
 """Which runtime the kubelet uses. A machine may have several, and only that one is ours to touch."""
 
 import contextlib
+import os
 import re
 import socket
 import struct
+from collections.abc import Iterator
 
 from aliquot.host.journal import Runtime
 from aliquot.host.machine import HostError, Machine
@@ -72,16 +74,24 @@ def listener(machine: Machine, socket_path: str) -> int | None:
 
 def _kubelet_endpoint(machine: Machine) -> str | None:
     texts = []
-    for process in sorted((machine.root / "proc").glob("[0-9]*")) if machine.live else ():
-        arguments = _command_line(machine, process.name)
-        program = arguments[0].rpartition("/")[2] if arguments else ""
-        if program == "kubelet" or program.startswith(("k3s", "rke2")):
-            texts.append(" ".join(arguments))
-            if config := _option(arguments, "--config"):
-                texts.append(_read(machine, config))
+    for pid in _kubelets(machine) if machine.live else ():
+        arguments = _command_line(machine, pid)
+        texts.append(" ".join(arguments))
+        if config := _option(arguments, "--config"):
+            texts.append(_read(machine, config))
     texts += [_read(machine, file) for file in _KUBELET_FILES]
     match = next(filter(None, map(_ENDPOINT.search, texts)), None)
     return re.sub("^/var/run/", "/run/", match[1]) if match else None
+
+
+def _kubelets(machine: Machine) -> Iterator[str]:
+    """The idle agent asks this often, on nodes with thousands of processes, so it avoids pathlib."""
+    processes = f"{machine.root}/proc"
+    with contextlib.suppress(OSError):
+        for pid in filter(str.isdecimal, os.listdir(processes)):  # noqa: PTH208
+            with contextlib.suppress(OSError), open(f"{processes}/{pid}/comm", "rb", 0) as name:  # noqa: PTH123
+                if name.read(16).startswith((b"kubelet\n", b"k3s", b"rke2")):
+                    yield pid
 
 
 def _read(machine: Machine, file: str) -> str:

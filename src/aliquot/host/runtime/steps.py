@@ -27,21 +27,9 @@ _AREA = "runtime"
 _TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 
 
-def needs_cdi_item(machine: Machine, journal: Journal, items: list[Item]) -> bool:
-    """Whether CDI is off, or on only because we keep it so. An item that decides the matter is obeyed."""
-    if any(config.ENABLE_CDI in settings_of(item.spec.runtimecfg) for item in items):
-        return False
-    if CDI_ITEM.name in journal.items():
-        return True
-    runtime = find_runtime(machine)
-    if runtime is None or not runtime.config:
-        return False
-    if machine.live:
-        return _runs_without_cdi(machine, runtime)
-    return config.cdi_is_off(machine, runtime)
-
-
 def runtime_steps(work: Work) -> list[Step]:
+    if work.item == CDI_ITEM and not _cdi_is_ours_to_set(work):
+        return []
     machine, settings = work.machine, settings_of(work.spec.runtimecfg)
     records = work.journal.files.values()
     if not settings and not any(each.area == _AREA and work.item.name in each.settings for each in records):
@@ -68,7 +56,8 @@ def runtime_steps(work: Work) -> list[Step]:
         return steps
     if runtime.name != "containerd" and not machine.has_systemd():
         raise HostError(f"restarting {runtime.name} needs systemd, which does not run on this machine")
-    outcome = digest("\0".join(change.after or "" for change in changes))
+    # With the item, so that any edit of it is a way to ask for another try.
+    outcome = digest(repr((work.spec, [change.after for change in changes])))
     rejected, cause = work.journal.rejected.get(work.item.name, ("", ""))
     if rejected == outcome and not work.retry_rejected:
         raise HostError(cause)
@@ -100,6 +89,21 @@ def end_trial(machine: Machine, journal: Journal) -> str | None:
     journal.trial = None
     journal.save(machine)
     return problem
+
+
+def _cdi_is_ours_to_set(work: Work) -> bool:
+    """Whether it is off, or on only because we keep it so. An item that decides the matter is obeyed."""
+    machine, items = work.machine, [item for item in work.all_items if item != CDI_ITEM]
+    if any(config.ENABLE_CDI in settings_of(item.spec.runtimecfg) for item in items):
+        return False
+    runtime = find_runtime(machine)
+    if runtime is None or not runtime.config:
+        return False
+    if CDI_ITEM.name in work.journal.items():
+        return True
+    if machine.live and listener(machine, runtime.socket):
+        return _runs_without_cdi(machine, runtime)
+    return config.cdi_is_off(machine, runtime)
 
 
 def _runs_without_cdi(machine: Machine, runtime: Runtime) -> bool:

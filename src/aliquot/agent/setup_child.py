@@ -1,0 +1,71 @@
+"""Applying items, in a process that ends when it has done so: the idle agent carries none of this."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import msgspec
+
+from aliquot.core.errors import AliquotError
+from aliquot.core.node_config.items import Item
+from aliquot.core.node_config.reports import ItemReport
+
+
+class Request(msgspec.Struct, frozen=True):
+    """It travels on standard input, since it may hold credentials."""
+
+    root: str
+    sysfs: str
+    items: list[Item]
+    turn_cdi_on: bool
+    in_turn: bool
+    """The node is drained, and the agent has let go of the driver."""
+    may_change_driver: bool
+
+
+class Reply(msgspec.Struct):
+    reports: list[ItemReport] = []
+    holders: list[str] = []
+    """If there are any, nothing was applied."""
+    watched: list[str] = []
+    """The host's files in which drift would show."""
+    error: str = ""
+
+
+async def apply_in_child(request: Request) -> Reply:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", __spec__.name, stdin=pipe, stdout=pipe
+    )
+    output, _ = await process.communicate(msgspec.json.encode(request))
+    if process.returncode != 0:
+        return Reply(error=f"applying it ended with status {process.returncode}: see the agent's log")
+    return msgspec.json.decode(output, type=Reply)
+
+
+def _serve(request: Request) -> Reply:
+    from aliquot.host.driver import holders
+    from aliquot.host.machine import Machine
+    from aliquot.host.setup import Setup
+
+    machine = Machine.seen_at(Path(request.root), Path(request.sysfs))
+    if request.in_turn and machine.live and (found := holders(machine)):
+        return Reply(holders=found[:10])
+    setup = Setup(
+        machine,
+        unattended=True,
+        may_change_driver=request.may_change_driver,
+        announce=lambda item, change: print(f"{item}: {change.summary}", file=sys.stderr, flush=True),
+    )
+    try:
+        return Reply(
+            setup.apply(request.items, turn_cdi_on=request.turn_cdi_on), watched=setup.watched_files()
+        )
+    except AliquotError as error:
+        return Reply(error=str(error))
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(
+        msgspec.json.encode(_serve(msgspec.json.decode(sys.stdin.buffer.read(), type=Request)))
+    )

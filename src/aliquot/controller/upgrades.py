@@ -1,0 +1,193 @@
+"""Runs driver containers, and rolls driver changes through the cluster."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from aliquot.controller.context import Context
+from aliquot.controller.driver_daemon_sets import DriverDaemonSets
+from aliquot.controller.node_setup_view import NodeSetupView
+from aliquot.core.errors import InputError
+from aliquot.core.labels import GPU_PRESENT
+from aliquot.core.node_config.objects import selecting
+from aliquot.core.upgrades.driver_container import System, opts_out, read_driver_pod, system_of
+from aliquot.core.upgrades.eviction import drained_pods, gpu_pods
+from aliquot.core.upgrades.policy import DriverPolicy, UpgradePolicy, read_driver_policy
+from aliquot.core.upgrades.record import POOL_LABEL, Node, State, read_node
+from aliquot.core.upgrades.rollout import Move, Situation, decide
+from aliquot.kube import draining
+from aliquot.kube.client import Selection
+from aliquot.kube.errors import Conflict, KubeError, NotFound, Unreachable
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import NODES, PODS
+from aliquot.kube.reconciler import Reconciler
+
+_GATHER_SECONDS = 0.1
+_BUSY_SECONDS = 1.0
+_FAILED_SECONDS = 10.0
+_MOST_NOTES = 10
+
+
+class Upgrader:
+    def __init__(self, context: Context, view: NodeSetupView) -> None:
+        self._context = context
+        self._view = view
+        self.daemon_sets = DriverDaemonSets(context)
+        self.pods = Informer(context.client, PODS, read_driver_pod, Selection(context.namespace, POOL_LABEL))
+        self.notes: list[str] = []
+
+    async def reconcile(self, _: str) -> float | None:
+        if self._context.policies.is_foreign:
+            return None  # The GPU Operator has the driver and the upgrade labels.
+        try:
+            driver = read_driver_policy(self._context.policies.active)
+        except InputError as error:
+            self._set_notes([f"drivers are left as they are: {error}"])
+            return None
+        situations, moves = await self._decide(self._view.nodes.items.values(), driver)
+        if any(moves[each.node.name].state == State.CORDON != each.node.state for each in situations):
+            # The cache may not show the last node that we took, and then we would take one too many.
+            nodes = [read_node(obj) for obj in await self._context.client.list(NODES)]
+            situations, moves = await self._decide(nodes, driver)
+        for each in situations:
+            await self._carry_out(each, moves[each.node.name])
+
+        urgent_first = sorted(moves, key=lambda name: (moves[name].state == State.REQUIRED, name))
+        notes = [
+            f"{name}: {moves[name].state or 'maintenance'}: {moves[name].note}"
+            for name in urgent_first
+            if moves[name].note
+        ]
+        stuck = [
+            f"{each.node.name}: {each.pod.name}: {each.pod.stuck}"
+            for each in situations
+            if each.pod and each.pod.stuck
+        ]
+        self._set_notes([*self.daemon_sets.problems, *notes, *stuck][:_MOST_NOTES])
+        if any(move.state.in_progress for move in moves.values()):
+            return _BUSY_SECONDS
+        waiting = self.daemon_sets.problems or any(move.state == State.FAILED for move in moves.values())
+        return _FAILED_SECONDS if waiting else None
+
+    async def _decide(
+        self, every_node: Iterable[Node], driver: DriverPolicy
+    ) -> tuple[list[Situation], dict[str, Move]]:
+        gpu_nodes = self._context.gpu_nodes.items
+        nodes = [
+            node
+            for node in every_node
+            if node.name in gpu_nodes
+            or node.state
+            or GPU_PRESENT in node.labels
+            or POOL_LABEL in node.labels
+            or node.setup
+        ]
+        systems = {node.name: self._system(node, driver) for node in nodes}
+        in_use = {node.labels.get(POOL_LABEL, "") for node in nodes}
+        digests = await self.daemon_sets.keep(driver, {each for each in systems.values() if each}, in_use)
+        pods = {pod.node: pod for pod in sorted(self.pods.items.values(), key=lambda pod: pod.leaving)}
+        situations = []
+        for node in nodes:
+            system, pod = systems[node.name], pods.get(node.name)
+            items = selecting(self._view.applied_items, node.labels)
+            each = Situation(node, gpu_nodes.get(node.name), items, pod)
+            if system and system.pool in digests:
+                each = replace(each, pool=system.pool, digest=digests[system.pool])
+            elif system or (driver.enabled and not self._is_known(node)):
+                # We cannot say what it should run, so what it has stays.
+                each = replace(each, pool=node.labels.get(POOL_LABEL, ""), digest=pod.digest if pod else "")
+            if (
+                each.gpus
+                or each.needs_change
+                or node.state
+                or each.record.by_hand
+                or each.pool
+                or POOL_LABEL in node.labels
+            ):
+                situations.append(replace(each, blockers=await self._clear(each, driver.upgrade_policy)))
+        return situations, decide(situations, driver.upgrade_policy, time.time())
+
+    def _is_known(self, node: Node) -> bool:
+        return bool(
+            node.setup and system_of(node.labels, False) and node.name in self._context.gpu_nodes.items
+        )
+
+    def _system(self, node: Node, driver: DriverPolicy) -> System | None:
+        """None for a node that should run no driver container."""
+        if not driver.enabled or not self._is_known(node) or opts_out(node.labels):
+            return None
+        # Also items that another operator applies.
+        by_item = any(
+            item.installs_driver for item in selecting(self._view.items.items.values(), node.labels)
+        )
+        if by_item or (node.setup and node.setup.host_driver):
+            return None
+        use_toolkit = self._context.policies.active.value("operator.use_ocp_driver_toolkit") is not False
+        return system_of(node.labels, use_toolkit)
+
+    async def _clear(self, each: Situation, policy: UpgradePolicy) -> list[str]:
+        """Evicts what the node's present step must be rid of, and names what is still there."""
+        client, node = self._context.client, each.node
+        if node.record is None or node.record.by_hand or not each.needs_change:
+            return []
+        try:
+            if node.state == State.WAIT and (selector := policy.wait_for_completion.pod_selector):
+                return [
+                    f"{pod} has not finished" for pod in await draining.residents(client, node.name, selector)
+                ]
+            if node.state not in (State.EVICT, State.DRAIN, State.CHANGE, State.FAILED):
+                return []
+            pods = gpu_pods(await draining.residents(client, node.name), withdrawn=node.state == State.CHANGE)
+            if node.state == State.FAILED or not node.unschedulable:
+                return list(map(str, pods))
+            held = node.state == State.CHANGE and node.setup and node.setup.holders
+            if not (policy.drain.enable and (node.state == State.DRAIN or held)):
+                return await draining.evict(client, pods, policy.pod_deletion)
+            others = drained_pods(await draining.residents(client, node.name, policy.drain.pod_selector))
+            blockers = await draining.evict(
+                client, [pod for pod in pods if pod not in others], policy.pod_deletion
+            )
+            return blockers + await draining.evict(client, others, policy.drain)
+        except Unreachable:
+            raise
+        except KubeError as error:  # Such as a selector that the server cannot read.
+            return [f"its pods cannot be listed: {error}"]
+
+    async def _carry_out(self, each: Situation, move: Move) -> None:
+        context, name = self._context, each.node.name
+        try:
+            if move.patch:
+                await context.client.patch(NODES, name, move.patch)
+            if move.delete_pod and each.pod:
+                await context.client.delete(PODS, each.pod.name, context.namespace, each.pod.uid)
+        except (Conflict, NotFound):
+            return  # The change that we have not seen yet will wake us.
+        if move.state == each.node.state:
+            return
+        if move.state == State.FAILED:
+            await context.events.warning(NODES.reference(name), "DriverUpgradeFailed", move.note)
+        elif move.state == State.CORDON:
+            await context.events.normal(
+                NODES.reference(name), "DriverUpgrade", "cordoned to change the driver"
+            )
+        elif move.state == State.DONE:
+            await context.events.normal(
+                NODES.reference(name), "DriverUpgraded", "the driver is as it should be"
+            )
+
+    def _set_notes(self, notes: list[str]) -> None:
+        if notes != self.notes:
+            self.notes = notes
+            self._context.report()
+
+
+def install(context: Context, view: NodeSetupView) -> None:
+    upgrader = Upgrader(context, view)
+    loop = Reconciler("driver upgrade", upgrader.reconcile)
+    own = (upgrader.pods, upgrader.daemon_sets.informer)
+    for source in (*own, view, context.gpu_nodes, context.policies):
+        source.on_change(lambda *_: loop.wake(after=_GATHER_SECONDS))
+    context.always += [informer.run for informer in own]
+    context.needs += [informer.synced for informer in own]
+    context.notes.append(lambda: upgrader.notes)
+    context.as_leader.append(loop.run)

@@ -1,0 +1,81 @@
+import pytest
+
+from aliquot.core.upgrades.driver_container import DIGEST_ANNOTATION, pod_template, system_of
+from aliquot.core.upgrades.eviction import drained_pods, gpu_pods, read_residents
+from aliquot.core.upgrades.policy import DriverPolicy, Eviction, UpgradePolicy
+
+
+def system(use_toolkit=True, **release):
+    return system_of(
+        {f"feature.node.kubernetes.io/system-os_release.{k}": v for k, v in release.items()}, use_toolkit
+    )
+
+
+UBUNTU = system(ID="ubuntu", VERSION_ID="22.04")
+
+
+@pytest.mark.parametrize(
+    ("driver", "node", "image"),
+    [
+        (DriverPolicy(), UBUNTU, "nvcr.io/nvidia/driver:580.95.05-ubuntu22.04"),
+        (
+            DriverPolicy(repository="mirror/nv", version="570.86.15"),
+            system(ID="rocky", VERSION_ID="9.5"),
+            "mirror/nv/driver:570.86.15-rocky9",
+        ),
+        (DriverPolicy(version="sha256:ab"), UBUNTU, "nvcr.io/nvidia/driver@sha256:ab"),
+    ],
+)
+def test_the_image_follows_the_nodes_system(driver, node, image):
+    assert [each["image"] for each in pod_template(driver, node)["spec"]["containers"]] == [image]
+
+
+def test_openshift_builds_in_the_driver_toolkit():
+    release = {"ID": "rhcos", "VERSION_ID": "4.12", "OSTREE_VERSION": "412.86.202311051457-0"}
+    spec = pod_template(DriverPolicy(), system(**release), "quay.example/toolkit@sha256:cd")["spec"]
+    main, builder = spec["containers"]
+    assert main["image"].endswith("-rhcos4.12") and main["command"][1] == "nv-ctr-run-with-dtk"
+    assert builder["image"] == "quay.example/toolkit@sha256:cd"
+    assert {"name": "RHCOS_VERSION", "value": release["OSTREE_VERSION"]} in builder["env"]
+    assert spec["nodeSelector"] == {"aliquot.dev/driver": release["OSTREE_VERSION"]}
+    assert len(pod_template(DriverPolicy(), system(False, **release))["spec"]["containers"]) == 1
+
+
+def test_only_what_reaches_the_pod_starts_an_upgrade():
+    def digest(**fields):
+        return pod_template(DriverPolicy(**fields), UBUNTU)["metadata"]["annotations"][DIGEST_ANNOTATION]
+
+    assert digest() == digest(upgrade_policy=UpgradePolicy(max_parallel_upgrades=5)) != digest(version="1")
+
+
+def pod(name, resource="nvidia.com/gpu", owner="", phase="Running", volumes=()):
+    owners = [{"kind": owner, "controller": True}] if owner else []
+    return {
+        "metadata": {"name": name, "namespace": "team", "ownerReferences": owners},
+        "spec": {"containers": [{"resources": {"limits": {resource: "1"}}}], "volumes": list(volumes)},
+        "status": {"phase": phase},
+    }
+
+
+def test_which_pods_must_go():
+    residents = read_residents(
+        [
+            pod("bare"),
+            pod("shared", "nvidia.com/gpu.shared", "Job", volumes=[{"emptyDir": {}}]),
+            pod("daemon", owner="DaemonSet"),
+            pod("static", owner="Node"),
+            pod("done", phase="Succeeded"),
+            pod("web", "cpu", "ReplicaSet"),
+        ]
+    )
+    assert [each.name for each in gpu_pods(residents, withdrawn=False)] == ["bare", "shared", "static"]
+    assert [each.name for each in gpu_pods(residents, withdrawn=True)] == [
+        "bare",
+        "shared",
+        "daemon",
+        "static",
+    ]
+    assert [each.name for each in drained_pods(residents)] == ["bare", "shared", "web"]
+    careful = Eviction(force=False, delete_empty_dir=False)
+    assert [each.name for each in residents if each.obstacle(careful)] == ["bare", "shared", "static"]
+    assert [each.name for each in residents if each.obstacle(Eviction())] == ["static"]

@@ -1,0 +1,215 @@
+"""The rolling upgrade against a small model of a cluster. tests/e2e runs it against a real one."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import msgspec
+import pytest
+
+from aliquot.controller.uninstall import node_patch as uninstall_patch
+from aliquot.core.errors import InputError
+from aliquot.core.gpunode import GPUNodeStatus
+from aliquot.core.node_config.reports import SETUP_ANNOTATION, NodeSetup
+from aliquot.core.policy import Policy
+from aliquot.core.upgrades.policy import read_driver_policy
+from aliquot.core.upgrades.record import (
+    POOL_LABEL,
+    RECORD_ANNOTATION,
+    SKIP_LABEL,
+    STATE_LABEL,
+    read_node,
+)
+from aliquot.core.upgrades.rollout import DriverPod, Situation, decide
+
+
+def merge(target, patch):
+    for key, value in patch.items():
+        if isinstance(value, dict):
+            merge(target.setdefault(key, {}), value)
+        elif value is None:
+            target.pop(key, None)
+        else:
+            target[key] = value
+
+
+@dataclass
+class ModelNode:
+    """A Node object, with an agent and a driver pod that do their part at once."""
+
+    name: str
+    driver: str = "old"
+    pods: list = field(default_factory=list)
+    holders: tuple = ()
+
+    def __post_init__(self):
+        metadata = {
+            "name": self.name,
+            "resourceVersion": "1",
+            "labels": {POOL_LABEL: "os"},
+            "annotations": {},
+        }
+        self.obj = {
+            "metadata": metadata,
+            "spec": {},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        }
+        self.states = []
+
+    @property
+    def labels(self):
+        return self.obj["metadata"]["labels"]
+
+    @property
+    def cordoned(self):
+        return bool(self.obj["spec"].get("unschedulable"))
+
+    def situation(self, wanted):
+        turn = read_node(self.obj).turn
+        setup = NodeSetup(version=1, turn="" if self.holders else turn, holders=self.holders if turn else ())
+        self.obj["metadata"]["annotations"][SETUP_ANNOTATION] = msgspec.json.encode(setup).decode()
+        gpus = GPUNodeStatus(ready=not turn and self.driver != "faulty", summary="cuda: the probe fails")
+        pod = DriverPod("pod", "uid", self.name, self.driver, ready=True)
+        blockers = [] if self.labels.get(STATE_LABEL) == "wait-for-jobs-required" else self.pods
+        return Situation(read_node(self.obj), gpus, (), pod, "os", wanted, blockers)
+
+
+class Model:
+    def __init__(self, count, **policy):
+        self.nodes = [ModelNode(f"n{number}") for number in range(count)]
+        self.policy = read_driver_policy(Policy(spec={"driver": {"upgradePolicy": policy}})).upgrade_policy
+        self.clock = itertools.count(step=10)
+        self.most_away = 0
+
+    def run(self, wanted, passes=100):
+        """Each pass starts from the Nodes alone, as after a restart of the controller."""
+        for _ in range(passes):
+            self.moves = decide(
+                [node.situation(wanted) for node in self.nodes], self.policy, next(self.clock)
+            )
+            for node in self.nodes:
+                move = self.moves[node.name]
+                merge(node.obj, move.patch or {})
+                if move.delete_pod:
+                    assert node.cordoned and not node.pods and not node.holders
+                    node.driver = wanted
+                if node.states[-1:] != [move.state]:
+                    node.states.append(move.state)
+            self.most_away = max(self.most_away, sum(node.cordoned for node in self.nodes))
+        return [node.driver for node in self.nodes]
+
+
+def test_a_node_goes_through_nvidias_states_and_then_nothing_is_written():
+    model = Model(2)
+    assert model.run("new") == ["new", "new"]
+    assert model.nodes[1].states == [
+        "upgrade-required",
+        "cordon-required",
+        "wait-for-jobs-required",
+        "pod-deletion-required",
+        "pod-restart-required",
+        "validation-required",
+        "uncordon-required",
+        "upgrade-done",
+    ]
+    assert not any(move.patch for move in model.moves.values())
+    assert not any(
+        node.cordoned or RECORD_ANNOTATION in node.obj["metadata"]["annotations"] for node in model.nodes
+    )
+
+
+@pytest.mark.parametrize(
+    ("policy", "most"),
+    [
+        ({}, 1),
+        ({"maxParallelUpgrades": 0}, 3),
+        ({"maxParallelUpgrades": 2, "maxUnavailable": "100%"}, 2),
+        ({"maxParallelUpgrades": 9, "maxUnavailable": 4}, 4),
+    ],
+)
+def test_limits(policy, most):
+    model = Model(10, **policy)
+    assert model.run("new") == ["new"] * 10
+    assert model.most_away == most
+
+
+def test_it_stops_at_the_first_failure_and_goes_on_with_a_mended_version():
+    model = Model(3, maxUnavailable="100%")
+    assert model.run("faulty") == ["faulty", "old", "old"]
+    assert "after 600 s, cuda: the probe fails" in model.moves["n0"].note
+    assert "because it failed on n0" in model.moves["n2"].note
+    assert [node.cordoned for node in model.nodes] == [True, False, False]
+    assert model.run("new") == ["new"] * 3
+    assert model.most_away == 1
+
+
+def test_a_pod_that_will_not_go_is_named_and_the_upgrade_resumes_without_it():
+    model = Model(2)
+    model.nodes[0].pods = ["team/trainer cannot be evicted"]
+    model.run("new", passes=10)
+    assert (model.moves["n0"].state, model.moves["n0"].note) == (
+        "pod-deletion-required",
+        model.nodes[0].pods[0],
+    )
+    assert model.run("new") == ["old", "old"]
+    assert model.moves["n0"].state == "upgrade-failed" and "team/trainer" in model.moves["n0"].note
+    model.nodes[0].pods = []
+    assert model.run("new") == ["new", "new"]
+
+
+def test_a_full_drain_follows_only_if_it_is_enabled():
+    model = Model(1, drain={"enable": True})
+    model.nodes[0].pods = ["team/trainer is still ending"]
+    model.run("new")
+    assert model.nodes[0].states[-3:] == ["pod-deletion-required", "drain-required", "upgrade-failed"]
+
+
+def test_a_process_that_holds_the_driver_is_named_and_an_admin_can_try_again():
+    model = Model(1)
+    model.nodes[0].holders = ("exporter (PID 7)",)
+    assert model.run("new") == ["old"]
+    assert "after 300 s, the driver is held by exporter (PID 7)" in model.moves["n0"].note
+    model.nodes[0].holders = ()
+    model.nodes[0].labels[STATE_LABEL] = "upgrade-required"
+    assert model.run("new") == ["new"] and not model.nodes[0].cordoned
+
+
+def test_an_upgrade_that_is_called_off_lifts_its_cordon():
+    model = Model(1)
+    model.nodes[0].pods = ["team/trainer cannot be evicted"]
+    model.run("new", passes=5)
+    assert model.nodes[0].cordoned
+    assert model.run("old") == ["old"] and not model.nodes[0].cordoned
+
+
+def test_nodes_that_an_admin_cordoned_or_marked_are_left_alone():
+    model = Model(3, maxUnavailable=2)
+    model.nodes[0].obj["spec"]["unschedulable"] = True
+    model.nodes[1].labels[SKIP_LABEL] = "true"
+    assert model.run("new") == ["old", "old", "new"]
+    assert [node.cordoned for node in model.nodes] == [True, False, False]
+    assert "spec" not in uninstall_patch(model.nodes[0].obj)
+
+
+def test_a_cordon_stops_being_ours_once_someone_lifts_it():
+    model = Model(1)
+    model.run("faulty")
+    assert uninstall_patch(model.nodes[0].obj)["spec"] == {"unschedulable": None}
+    model.nodes[0].obj["spec"].clear()
+    model.run("faulty", passes=1)
+    model.nodes[0].obj["spec"]["unschedulable"] = True
+    assert model.run("new") == ["new"] and model.nodes[0].cordoned
+
+
+def test_without_auto_upgrade_or_with_a_newer_record_nothing_moves():
+    assert Model(1, autoUpgrade=False).run("new") == ["old"]
+    model = Model(1)
+    model.nodes[0].obj["metadata"]["annotations"][RECORD_ANNOTATION] = '{"version": 2}'
+    assert model.run("new") == ["old"] and "newer release" in model.moves["n0"].note
+
+
+@pytest.mark.parametrize(
+    "policy", [{"maxUnavailable": "half"}, {"maxParallelUpgrades": -1}, {"drain": "yes"}]
+)
+def test_a_bad_policy_is_refused(policy):
+    with pytest.raises(InputError, match=next(iter(policy))):
+        Model(1, **policy)
