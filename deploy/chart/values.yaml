@@ -118,3 +118,17 @@ scheduler:
   allowPrivileged: false
   # A Secret of your own with tls.crt, tls.key and ca.crt for the webhook. Default: the controller makes one.
   certificateSecret: ""
+
+# The agents and the controller always serve metrics. These three are for the Prometheus Operator and Grafana.
+metrics:
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    # Whatever your Prometheus selects on, such as release: kube-prometheus-stack.
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

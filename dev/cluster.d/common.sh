@@ -13,6 +13,7 @@ GPUS=${GPUS:-2xT4 2xA100}
 NODE=${NODE:-1}
 K8S_VERSION=${K8S_VERSION:-1.34.3}   # from conda-forge
 HELM_VERSION=${HELM_VERSION:-3.19.0} # from conda-forge
+PROMETHEUS_VERSION=2.34.0            # from conda-forge
 DEBIAN_SUITE=${DEBIAN_SUITE:-trixie} # for containerd and etcd (trixie: containerd 1.7, forky: 2.x)
 
 RUN=$STATE/run PKI=$STATE/run/pki LOGS=$STATE/run/logs

@@ -64,3 +64,20 @@ install_tools() {
   install_system_packages ip:iproute2 openssl:openssl nsenter:util-linux
   once "$TOOLS" download_tools
 }
+
+# Debian's server cannot discover targets in Kubernetes, and conda-forge has no promtool.
+download_prometheus() {
+  local release package=promtool; release=$(debian_release)
+  [[ $release != bookworm ]] || package=prometheus
+  unpack_debs "$release" "$package"
+  MAMBA_ROOT_PREFIX=$TOOLS/mamba micromamba create -q -y -p "$TOOLS/conda" -c conda-forge prometheus="$PROMETHEUS_VERSION"
+  mkdir "$TOOLS/bin"
+  mv "$TOOLS/deb/usr/bin/promtool" "$TOOLS/conda/bin/prometheus" "$TOOLS/bin/"
+  rm -rf "$TOOLS"/{mamba,conda,deb}
+}
+
+cmd_prometheus() {
+  local TOOLS=$CACHE/prometheus-$PROMETHEUS_VERSION
+  once "$TOOLS" download_prometheus >&2
+  echo "$TOOLS/bin"
+}

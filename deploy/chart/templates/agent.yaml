@@ -30,6 +30,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: ALIQUOT_HOST_ROOT
               value: /host
+            # For `aliquot top` and `aliquot metrics` in this pod.
+            - name: ALIQUOT_AGENT
+              value: http://127.0.0.1:9400
             - name: ALIQUOT_KUBELET_DIR
               value: {{ .Values.agent.kubeletDir | quote }}
             - name: ALIQUOT_EVICT_ON_EXCESS

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from aliquot.agent import node_setup
+from aliquot.agent import metrics, node_setup
 from aliquot.agent.node import Agent
 from aliquot.agent.settings import Settings
 from aliquot.kube.client import Client
 
 PARTS: tuple[Callable[[Agent], None], ...] = (
     # Metrics
+    metrics.install,
     # Node set-up
     node_setup.install,
 )

@@ -16,6 +16,7 @@ COMMANDS: tuple[str, ...] = (
     "sim",
     "top",
     "metrics",
+    "doctor",
     # Files and nodes
     "labels",
     "check",

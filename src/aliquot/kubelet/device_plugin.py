@@ -67,7 +67,7 @@ class DevicePlugin:
     async def run(self) -> None:
         """Pods that arrive while no plugin is registered fail for good, so no time is lost in backoff."""
         while True:
-            if _answers(self._rival_socket):
+            if answers(self._rival_socket):
                 self.problem = f"another device plugin serves {self.resource} at {self._rival_socket.name}"
             elif (kubelet := _identity(self._folder / "kubelet.sock")) is None:
                 self.problem = f"there is no kubelet.sock in {self._folder}"
@@ -108,7 +108,7 @@ class DevicePlugin:
         patient_until = clock() + _REGISTER_SECONDS
         displaced = False
         while _identity(self._folder / "kubelet.sock") == kubelet and self._socket.exists():
-            if _answers(self._rival_socket):
+            if answers(self._rival_socket):
                 # The kubelet listens to whoever registered last. Closing our socket would drop them too.
                 displaced = True
                 self.problem = f"another device plugin serves {self.resource} at {self._rival_socket.name}"
@@ -176,7 +176,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return found.st_ino, found.st_mtime_ns
 
 
-def _answers(path: Path) -> bool:
+def answers(path: Path) -> bool:
     """A plugin that was killed leaves its socket behind, so the file alone proves nothing."""
     if not path.exists():
         return False

@@ -7,7 +7,7 @@ from aliquot.monitor.hami_metrics import add_hami_metrics
 from aliquot.monitor.snapshot import GPUUse, Snapshot, TenantUse
 
 BUILD = Metric("aliquot_build_info", "The versions of Aliquot and of the driver.")
-DRIVER_UP = Metric("aliquot_driver_up", "1 if the NVIDIA driver answers.")
+DRIVER_UP = Metric("aliquot_driver_up", "1 if the NVIDIA driver answers. Absent on a node with no GPUs.")
 HEALTHY = Metric("aliquot_gpu_healthy", "1 if the GPU can take work.")
 XIDS = Metric("aliquot_gpu_xids_total", "XIDs of any kind since the agent started.", "counter")
 XIDS_BY_NUMBER = Metric("aliquot_gpu_xid_events_total", "The same, by XID.", "counter")
@@ -55,7 +55,8 @@ def _add_tenant(exposition: Exposition, card: str, tenant: TenantUse) -> None:
 def node_metrics(snapshot: Snapshot) -> bytes:
     exposition, node = Exposition(), labels(node=snapshot.node)
     exposition.add(BUILD, f"{node},{labels(version=__version__, driver_version=snapshot.driver_version)}", 1)
-    exposition.add(DRIVER_UP, node, not snapshot.problem)
+    if snapshot.problem or snapshot.driver_version:
+        exposition.add(DRIVER_UP, node, not snapshot.problem)
     for use in snapshot.gpus:
         card = f"{node},{labels(gpu=use.gpu.index, uuid=use.gpu.uuid)}"
         _add_gpu(exposition, card, use)

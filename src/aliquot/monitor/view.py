@@ -122,7 +122,7 @@ def draw(snapshot: Snapshot, width: int = 80, unicode: bool = True) -> Text:
     if snapshot.problem:
         lines.append(Text(_printable(snapshot.problem), "red"))
     elif not snapshot.gpus and not snapshot.lost:
-        lines.append(Text("The driver finds no GPU: try `aliquot doctor`."))
+        lines.append(Text("There is no GPU here. If there should be, try `aliquot doctor`."))
     if snapshot.gpus:
         heading = f"{'MEMORY':<{_BAR}}{'used / granted':>18}  {'GPU TIME':<{_BAR}}{'used / share':>12}"
         lines += [Text(), Text(heading.rjust(page.width), "dim")]

@@ -1,0 +1,89 @@
+{{- $ours := include "aliquot.labels" . | fromYaml }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: aliquot-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+    aliquot.dev/metrics: "true"
+    # With the port's name, this is what scrape configs written for dcgm-exporter look for.
+    app: nvidia-dcgm-exporter
+spec:
+  clusterIP: None
+  selector: {{- include "aliquot.selector" "agent" | nindent 4 }}
+  ports:
+    - {name: gpu-metrics, port: 9400, targetPort: gpu-metrics}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: aliquot-controller
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+    aliquot.dev/metrics: "true"
+spec:
+  clusterIP: None
+  selector: {{- include "aliquot.selector" "controller" | nindent 4 }}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+{{- with .Values.metrics.serviceMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: aliquot
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ merge (dict) .labels $ours | toJson }}
+spec:
+  selector:
+    matchLabels: {aliquot.dev/metrics: "true"}
+  # With honorLabels, `pod` and `namespace` stay the tenant's, and do not become our own.
+  endpoints:
+    - {port: gpu-metrics, interval: {{ .interval }}, honorLabels: true}
+    - {port: http, interval: {{ .interval }}, honorLabels: true}
+{{- if include "aliquot.openshift" $ }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: aliquot-prometheus
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ toJson $ours }}
+rules:
+  - {apiGroups: [""], resources: [services, endpoints, pods], verbs: [get, list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: aliquot-prometheus
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ toJson $ours }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: aliquot-prometheus}
+subjects:
+  - {kind: ServiceAccount, name: prometheus-k8s, namespace: openshift-monitoring}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if .Values.metrics.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: aliquot
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ merge (dict) .Values.metrics.alerts.labels $ours | toJson }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.metrics.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: aliquot-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ merge (dict) .Values.metrics.dashboard.labels $ours | toJson }}
+data:
+  aliquot.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

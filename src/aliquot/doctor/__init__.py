@@ -1,0 +1,1 @@
+"""Walking a node's GPU stack from PCI to the limiter, and saying what to do about each failure."""

@@ -1,0 +1,30 @@
+"""What a check found."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Finding:
+    outcome: Outcome
+    message: str
+    remedy: str = ""
+    """The next thing to do, as a command wherever there is one."""
+
+
+def passed(message: str) -> Finding:
+    return Finding(Outcome.PASSED, message)
+
+
+def failed(cause: str, remedy: str) -> Finding:
+    return Finding(Outcome.FAILED, cause, remedy)
+
+
+def skipped(reason: str) -> Finding:
+    return Finding(Outcome.SKIPPED, reason)

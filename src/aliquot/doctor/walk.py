@@ -1,0 +1,117 @@
+"""The checks, in the order in which the stack is built."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from aliquot.agent.settings import STATE_FOLDER
+from aliquot.core.gpus import GPU
+from aliquot.core.quantities import GIB
+from aliquot.doctor import hardware
+from aliquot.doctor.containers import check_containers
+from aliquot.doctor.findings import Finding, failed, passed, skipped
+from aliquot.doctor.limiter import check_limiter
+from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
+from aliquot.gpu.nvml import NVML, NVMLError
+from aliquot.gpu.nvml_process import NVMLProcess
+from aliquot.gpu.probe import ProbeFailure, probe
+from aliquot.gpu.survey import take_inventory
+from aliquot.host.machine import Machine
+from aliquot.host.root import Root
+from aliquot.limiter.state import StateDirectory
+
+_SYSTEM_NOT_READY = 802
+_ROOM_NEEDED = 2 * GIB
+
+Results = Mapping[GPU, ProbeFailure | None]
+
+
+def _environment(host: Root, files: DriverFiles | None, links: Path) -> dict[str, str]:
+    """Our children get the driver's libraries, and not the rest of the host's that lie beside them."""
+    links.mkdir()
+    for name, path in files.libraries.items() if files else ():
+        if "/" not in name:
+            (links / name).symlink_to(host / path)
+    search = filter(None, [str(links), os.environ.get("LD_LIBRARY_PATH")])
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(search)}
+
+
+async def _with_room(gpus: Sequence[GPU], nvml: NVMLProcess, host: Root) -> list[GPU]:
+    """A test takes memory, which must not be memory that a tenant has been promised."""
+    tenants = [*StateDirectory().tenants(), *StateDirectory(host / STATE_FOLDER).tenants()]
+    found = []
+    for gpu in gpus:
+        promised = sum(
+            max((share.memory or 0) - (tenant.usage[gpu.uuid].memory if gpu.uuid in tenant.usage else 0), 0)
+            for tenant in tenants
+            if (share := tenant.grant.shares.get(gpu.uuid))
+        )
+        with suppress(NVMLError):
+            memory = await nvml.call(NVML.memory, gpu.uuid)
+            if not gpu.mig_enabled and (memory is None or memory.free - promised >= _ROOM_NEEDED):
+                found.append(gpu)
+    return found
+
+
+async def _fabric_is_up(gpus: Sequence[GPU], results: Results, nvml: NVMLProcess) -> bool | None:
+    if any(failure and failure.status == _SYSTEM_NOT_READY for failure in results.values()):
+        return False
+    if None in results.values():
+        return True
+    with suppress(NVMLError):
+        return await nvml.call(NVML.fabric_ready, gpus[0].uuid)
+    return None
+
+
+def _cuda_finding(gpus: Sequence[GPU], results: Results) -> Finding:
+    if not results:
+        return skipped("every GPU is in MIG mode, or has under 2 GiB that is neither used nor granted")
+    if failures := [f"GPU {gpu.index}: {failure.message}" for gpu, failure in results.items() if failure]:
+        return failed(
+            "; ".join(failures), f"mend what has failed above, if anything; else {hardware.KERNEL_LOG}"
+        )
+    full = f"; {len(gpus) - len(results)} had no room for the test" * (len(results) < len(gpus))
+    return passed(
+        f"compiled a kernel and added vectors on GPU {', '.join(str(g.index) for g in results)}{full}"
+    )
+
+
+async def walk(
+    host: Root, sysfs: str, driver_root: str | None, kubelet_folder: str, scratch: Path
+) -> AsyncIterator[tuple[str, Finding]]:
+    """Each check's name and finding, as soon as it is known. The driver runs only in child processes."""
+    machine = Machine.seen_at(host.folder, host / sysfs)
+    files = find_driver(host, sysfs, driver_root)
+    environment, nvml = _environment(host, files, scratch / "driver"), NVMLProcess()
+    gpus: Sequence[GPU] = ()
+    try:
+        try:
+            await nvml.start(Path(NVML_LIBRARY), machine.sysfs, environment)
+            inventory = await nvml.call(take_inventory)
+            driver, gpus = hardware.check_working_driver(machine, files, inventory), inventory.gpus
+        except NVMLError as error:
+            driver = hardware.explain_driver_failure(machine, error, files is not None)
+        pci = hardware.check_pci(machine, bool(gpus))
+        yield "pci", pci
+        yield "driver", skipped("it needs a GPU") if pci.remedy else driver
+
+        # These come first because CUDA makes missing device files, where it has the right to.
+        free = await _with_room(gpus, nvml, host)
+        failures = await asyncio.gather(*(probe(gpu.uuid, CUDA_LIBRARY, environment) for gpu in free))
+        results, no_driver = dict(zip(free, failures, strict=True)), skipped("it needs the driver")
+        yield "devices", hardware.check_device_files(machine, gpus) if gpus else no_driver
+        yield (
+            "fabric",
+            hardware.check_fabric(machine, await _fabric_is_up(gpus, results, nvml) if gpus else None),
+        )
+        for result in check_containers(machine, kubelet_folder):
+            yield result
+        yield "cuda", _cuda_finding(gpus, results) if gpus else no_driver
+        if working := [gpu for gpu in free if results[gpu] is None]:
+            yield "limiter", await check_limiter(working[0], nvml, environment, scratch / "state")
+        else:
+            yield "limiter", skipped("it needs a GPU that has passed the CUDA test")
+    finally:
+        await nvml.stop()

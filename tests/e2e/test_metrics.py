@@ -1,0 +1,197 @@
+"""A real Prometheus scrapes a node with two simulated H100s, one shared and one held whole."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import httpx2
+import pytest
+import yaml
+
+from tests.e2e.cluster import REPO, Cluster
+from tests.e2e.node_programs import fault, holding
+from tests.e2e.waiting import wait_for, wait_until_equal
+from tests.e2e.workloads import Pods
+from tests.sim.programs import KEEP_BUSY, python
+
+NODE = "node-1"
+CHART = REPO / "deploy/chart"
+EVERYTHING = [f"--set=metrics.{part}.enabled=true" for part in ("serviceMonitor", "alerts", "dashboard")]
+UPSTREAM_DASHBOARD = os.environ.get("ALIQUOT_DCGM_DASHBOARD")
+"""The path of dcgm-exporter's own dashboard, to run its queries as they stand."""
+UPSTREAM_METRICS = ["DEV_GPU_TEMP", "DEV_POWER_USAGE", "DEV_SM_CLOCK", "DEV_GPU_UTIL", "DEV_FB_USED"]
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Cluster.started("metrics", "up", "--set=sharing.mode=fractional", GPUS="2xH100") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def tools(shared):
+    return Path(shared.dev("prometheus").strip())
+
+
+@pytest.fixture(scope="module")
+def rendered(shared):
+    text = shared.helm("template", "aliquot", CHART, "--kube-version=1.34.3", *EVERYTHING)
+    return {(obj["kind"], obj["metadata"]["name"]): obj for obj in yaml.safe_load_all(text) if obj}
+
+
+@pytest.fixture(scope="module")
+def tenants(shared):
+    shared.wait_offering(NODE, 20)
+    pods = Pods(shared)
+    pods.create("whole", holding(64))
+    pods.wait("whole")
+    share = {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4096, "nvidia.com/gpucores": 30}
+    pods.create("busy", ("python3", *python(KEEP_BUSY)[1:]), share)
+    pods.create("idle", holding(1024), share)
+    for name in ("busy", "idle"):
+        pods.wait(name)
+    return pods
+
+
+def scrape_config(monitor, kubeconfig):
+    """What the Prometheus Operator makes of a ServiceMonitor, as far as ours needs."""
+    ((label, value),) = monitor["spec"]["selector"]["matchLabels"].items()
+    selected = "__meta_kubernetes_service_label_" + re.sub(r"\W", "_", label)
+    return [
+        {
+            "job_name": endpoint["port"],
+            "honor_labels": endpoint["honorLabels"],
+            "kubernetes_sd_configs": [{"role": "endpoints", "kubeconfig_file": str(kubeconfig)}],
+            "relabel_configs": [
+                {"action": "keep", "source_labels": [selected], "regex": value},
+                {
+                    "action": "keep",
+                    "source_labels": ["__meta_kubernetes_endpoint_port_name"],
+                    "regex": endpoint["port"],
+                },
+                {"source_labels": ["__meta_kubernetes_service_name"], "target_label": "job"},
+                {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
+            ],
+        }
+        for endpoint in monitor["spec"]["endpoints"]
+    ]
+
+
+@pytest.fixture(scope="module")
+def query(shared, tools, rendered, tenants, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    config = {
+        "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
+        "rule_files": ["rules.json"],
+        "scrape_configs": scrape_config(rendered["ServiceMonitor", "aliquot"], shared.kubeconfig),
+    }
+    (folder / "prometheus.json").write_text(json.dumps(config))
+    (folder / "rules.json").write_text(json.dumps(rendered["PrometheusRule", "aliquot"]["spec"]))
+    command = [tools / "prometheus", "--config.file=prometheus.json", "--storage.tsdb.path=data"]
+    with shared.network():
+        server = subprocess.Popen([*command, "--web.listen-address=127.0.0.1:9090"], cwd=folder, env={})
+
+    def run(expression, by=None):
+        """The values, or with `by` a mapping from that label to them."""
+        try:
+            with shared.network():
+                answer = httpx2.get(
+                    "http://127.0.0.1:9090/api/v1/query", params={"query": expression}, trust_env=False
+                )
+        except httpx2.TransportError as error:
+            raise AssertionError(error) from error
+        assert answer.is_success, answer.text
+        found = [
+            (each["metric"].get(by), float(each["value"][1])) for each in answer.json()["data"]["result"]
+        ]
+        return dict(found) if by else [value for _, value in found]
+
+    try:
+        wait_for(lambda: run('up{job="aliquot-agent"} == 1'), "the first scrape")
+        yield run
+    finally:
+        server.kill()
+        server.wait()
+
+
+def in_agent(cluster, *command, **options):
+    name = cluster.ready_pod("agent", NODE)["metadata"]["name"]
+    return cluster.kubectl("exec", "--namespace", cluster.namespace, name, "--", *command, **options)
+
+
+def test_each_pod_has_its_own_figures(query):
+    used = {"busy": 528, "idle": 1552, "whole": 592}
+    wait_until_equal(
+        lambda: query("aliquot_tenant_memory_used_bytes / 2^20", "pod"), used, "each pod's memory"
+    )
+    assert query("hami_vgpu_memory_used_bytes / 2^20", "pod") == used
+    assert query("aliquot_tenant_memory_granted_bytes / 2^20", "pod") == {"busy": 4096, "idle": 4096}
+    wait_for(
+        lambda: query('rate(aliquot_tenant_gpu_seconds_total{pod="busy"}[10s]) > 0.05'), "the busy pod's time"
+    )
+    assert query('aliquot_tenant_gpu_seconds_total{pod="idle"}') == [0]
+
+
+def test_a_cards_figures_appear_once_and_name_a_pod_only_if_they_are_its_own(query, shared):
+    agent = shared.ready_pod("agent", NODE)["metadata"]["name"]
+    expected = {"whole": 592, agent: 528 + 1552}
+    wait_until_equal(
+        lambda: query("sum by (pod) (DCGM_FI_DEV_FB_USED)", "pod"), expected, "the cards' memory"
+    )
+
+
+def queries_in(dashboard):
+    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    return [re.sub(r"\$\w+", ".*", each.replace("$__rate_interval", "20s")) for each in expressions]
+
+
+def test_every_dashboard_query_returns_data(query, rendered):
+    ours = queries_in(json.loads(rendered["ConfigMap", "aliquot-dashboard"]["data"]["aliquot.json"]))
+    names = [*UPSTREAM_METRICS, "PROF_PIPE_TENSOR_ACTIVE"]
+    theirs = [f'DCGM_FI_{name}{{instance=~".+", gpu=~"0|1"}}' for name in names]
+    if UPSTREAM_DASHBOARD:
+        theirs += queries_in(json.loads(Path(UPSTREAM_DASHBOARD).read_text()))
+    assert len(ours) > 10
+    wait_until_equal(lambda: [each for each in ours + theirs if not query(each)], [], "data for every query")
+
+
+def test_promtool_passes_the_rules_and_the_metrics(shared, tools, tenants):
+    subprocess.run(
+        [tools / "promtool", "test", "rules", Path(__file__).with_name("alert_cases.yaml")], check=True
+    )
+    text = in_agent(shared, "aliquot", "metrics")
+
+    def remarks(lines):
+        done = subprocess.run(
+            [tools / "promtool", "check", "metrics"], input=lines, capture_output=True, text=True
+        )
+        return done.stderr.splitlines()
+
+    assert "aliquot_tenant_gpu_seconds_total{" in text
+    # Its remarks on style, such as the label `modelName`, are about names that are dcgm-exporter's.
+    assert [line for line in remarks(text) if not re.match(r"DCGM_FI_\w+ .* should ", line)] == []
+
+
+def test_top_and_doctor_work_in_the_agents_pod_and_the_snapshot_stays_there(shared, tenants):
+    view = in_agent(shared, "aliquot", "top")
+    assert all(f"/{name}/main" in view or f"{name[1:]}/main" in view for name in ("busy", "idle", "whole")), (
+        view
+    )
+    checks = json.loads(in_agent(shared, "aliquot", "doctor", "--json", check=False).stdout)["checks"]
+    assert [each["check"] for each in checks if each["outcome"] != "passed"] == ["fabric"], checks
+    address = shared.ready_pod("agent", NODE)["status"]["podIP"]
+    with shared.network():
+        assert httpx2.get(f"http://{address}:9400/snapshot", trust_env=False).status_code == 403
+
+
+def test_a_repeated_xid_is_counted_and_alerts(query, shared):
+    for _ in range(2):
+        fault(shared, NODE, "xid:1:48")
+    wait_until_equal(lambda: query("aliquot_gpu_xids_total", "gpu"), {"0": 0, "1": 2}, "both XIDs")
+    wait_until_equal(lambda: query("aliquot_gpu_healthy", "gpu"), {"0": 1, "1": 0}, "the GPU's health")
+    assert query("DCGM_FI_DEV_XID_ERRORS", "gpu") == {"0": 0, "1": 48}
+    wait_until_equal(
+        lambda: query('ALERTS{alertstate="firing"}', "alertname"), {"AliquotGPUFault": 1}, "the alert"
+    )

@@ -1,0 +1,143 @@
+"""`aliquot doctor` on simulated nodes, each broken in one way."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from aliquot.core.quantities import MIB
+from aliquot.doctor.limiter import MEMORY, judge
+from aliquot.sim.hardware import write_files
+from aliquot.sim.node import SimulatedNode
+from tests.sim.programs import running
+
+DOCTOR = [sys.executable, "-m", "aliquot", "doctor"]
+
+
+def examine(node):
+    result = node.run([*DOCTOR, "--json"])
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout)
+    assert result.returncode == (0 if report["healthy"] else 1)
+    return {each["check"]: each for each in report["checks"]}
+
+
+def failures(node):
+    return {
+        name: f"{each['message']} -> {each['remedy']}"
+        for name, each in examine(node).items()
+        if each["outcome"] == "failed"
+    }
+
+
+@pytest.fixture
+def unloaded(tmp_path):
+    node = SimulatedNode(tmp_path)
+    node.add_hardware("T4")
+    node.install_driver()
+    write_files(tmp_path, {"proc/sys/kernel/osrelease": "6.1.0-9-amd64", "var/lib/dpkg/status": ""})
+    return node
+
+
+def test_a_sound_machine_passes_with_a_real_test_of_the_limiter(simulated_node):
+    node = simulated_node("2xT4")
+    result = node.run(DOCTOR)
+    assert result.returncode == 0, result.stdout + result.stderr
+    passed = [line.split()[1] for line in result.stdout.splitlines() if line.startswith("ok")]
+    assert passed == ["pci", "driver", "devices", "cuda", "limiter"]
+    assert node.gpu_time_of() > 0
+    assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("taken", "held", "percent", "outcome"),
+    [
+        (MEMORY // 2, MEMORY, 26, "passed"),
+        (MEMORY + 32 * MIB, None, 25, "failed"),
+        (MEMORY, MEMORY + 500 * MIB, 25, "failed"),
+        (0, None, 25, "failed"),
+        (MEMORY // 2, MEMORY, 99, "failed"),
+    ],
+)
+def test_a_share_that_does_not_hold_is_a_failure(taken, held, percent, outcome):
+    assert judge(taken, held, percent).outcome == outcome
+
+
+def test_no_gpu_is_one_failure_and_not_many(tmp_path):
+    node = SimulatedNode(tmp_path)
+    node.install_driver()
+    assert list(failures(node)) == ["pci"]
+
+
+@pytest.mark.parametrize(
+    ("files", "check", "words"),
+    [
+        ({"sys/module/nouveau/refcnt": "1"}, "driver", ["blacklist nouveau", "update-initramfs"]),
+        (
+            {"usr/src/linux-headers-6.1.0-7-amd64/Makefile": ""},
+            "driver",
+            ["6.1.0-7-amd64", "linux-headers-6.1.0-9"],
+        ),
+        (
+            {"lib/modules/6.1.0-9-amd64/updates/dkms/nvidia.ko.xz": ""},
+            "driver",
+            ["not loaded -> sudo modprobe"],
+        ),
+        (
+            {"etc/systemd/system/multi-user.target.wants/nvidia-fabricmanager.service": ""},
+            "fabric",
+            ["no NVSwitch", "systemctl disable"],
+        ),
+    ],
+)
+def test_a_driver_that_is_not_loaded_gets_its_cause(unloaded, files, check, words):
+    write_files(unloaded.root, files)
+    found = failures(unloaded)[check]
+    assert all(word in found for word in words), found
+
+
+def test_a_half_done_upgrade_names_both_versions(simulated_node):
+    node = simulated_node(version="570.86.15")
+    node.install_driver("580.95.05")
+    (node.root / "dev/nvidia-uvm").unlink()  # Or the slow tests would run too.
+    assert "are 580.95.05, but the loaded module is 570.86.15" in failures(node)["driver"]
+
+
+def test_a_missing_device_file_and_a_lost_gpu_are_both_named(simulated_node):
+    node = simulated_node("2xT4")
+    node.lose_gpu(0)
+    (node.root / "dev/nvidia-uvm").unlink()
+    found = failures(node)
+    assert "GPU 0: the GPU is lost" in found["driver"]
+    assert "/dev/nvidia-uvm" in found["devices"]
+    assert found["cuda"].startswith("GPU 1: cuInit failed")
+
+
+def test_a_fabric_that_is_down_and_a_second_plugin(tmp_path_factory):
+    node = SimulatedNode(tmp_path_factory.mktemp("n"))
+    node.add_hardware("2xA100", nvswitch=True)
+    node.install_driver()
+    node.load_driver()
+    node.stop_fabric()
+    (plugins := node.root / "k/device-plugins").mkdir(parents=True)
+    (node.root / "var/lib").mkdir(parents=True)
+    (node.root / "var/lib/kubelet").symlink_to("/k")
+    with socket.socket(socket.AF_UNIX) as rival:
+        rival.bind(str(plugins / "nvidia-gpu.sock"))
+        rival.listen()
+        found = failures(node)
+    assert "enable --now nvidia-fabricmanager" in found["fabric"]
+    assert "second device plugin serves GPUs at nvidia-gpu.sock" in found["plugin"]
+
+
+def test_memory_that_a_tenant_was_promised_is_left_alone(simulated_node):
+    node = simulated_node()
+    tenant = [sys.executable, "-m", "aliquot", "run", "--memory", "14Gi", "--"]
+    with running(node, "print('ready', flush=True); sys.stdin.read()", tenant):
+        checks = examine(node)
+    assert (checks["cuda"]["outcome"], checks["limiter"]["outcome"], node.gpu_time_of()) == (
+        "skipped",
+        "skipped",
+        0,
+    )
