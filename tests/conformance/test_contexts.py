@@ -34,11 +34,12 @@ def test_a_context_takes_memory_and_its_end_frees_all_but_vmm(card, cuda):
     assert (footprint, taken()) == (pytest.approx(estimate, rel=0.1), pytest.approx(256, abs=8))
 
 
-def test_a_larger_stack_takes_memory_for_every_resident_thread(card, cuda):
+def test_a_larger_stack_takes_memory_for_every_resident_thread_and_a_heap_none(card, cuda):
     new_context(card)
     assert cuda.get("cuCtxGetLimit", api.STACK_SIZE) == KIB
     taken = card.meter()
     cuda.call("cuCtxSetLimit", api.STACK_SIZE, 4 * KIB)
+    cuda.call("cuCtxSetLimit", api.HEAP_SIZE, 256 * MIB)
     assert taken() == pytest.approx(3 * KIB * resident_threads(cuda) / MIB, rel=0.1)
 
 

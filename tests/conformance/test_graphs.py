@@ -165,3 +165,15 @@ def test_a_stream_drawn_into_a_capture_must_rejoin(card, cuda, rejoins, status):
             cuda.call("cuEventRecord", join, branch)
             cuda.call("cuStreamWaitEvent", origin, join, 0)
     assert capture.status == status
+
+
+def test_allocations_whose_lives_do_not_overlap_share_their_address(card, cuda):
+    stream, addresses = card.stream(), []
+    card.later("cuDeviceGraphMemTrim", 0)
+    with card.capture(stream) as capture:
+        for _ in range(2):
+            addresses.append(cuda.get("cuMemAllocAsync", 100 * MIB, stream))
+            cuda.call("cuMemFreeAsync", addresses[-1], stream)
+    cuda.call("cuGraphLaunch", card.instantiate(capture.graph), stream)
+    cuda.synchronize(stream)
+    assert (addresses[1], graph_reserve(cuda)) == (addresses[0], 128)

@@ -80,3 +80,16 @@ def test_a_destroyed_pool_lasts_until_its_last_buffer_is_freed(card, cuda):
     cuda.call("cuMemFreeAsync", address, 0)
     cuda.synchronize()
     assert (held, taken()) == pytest.approx((64, 0), abs=2)
+
+
+def test_a_block_that_is_still_being_freed_does_not_serve_a_larger_request(card, cuda, pool):
+    stream = card.stream()
+    smaller = cuda.get("cuMemAllocFromPoolAsync", 100 * MIB, pool, stream)
+    gate = card.block(stream)
+    cuda.call("cuMemFreeAsync", smaller, stream)
+    larger = cuda.get("cuMemAllocFromPoolAsync", 200 * MIB, pool, stream)
+    seen = reserved_and_used(cuda, pool)
+    cuda.call("cuMemFreeAsync", larger, stream)
+    gate.set()
+    cuda.synchronize(stream)
+    assert seen == (320, 200)

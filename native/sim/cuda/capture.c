@@ -130,12 +130,8 @@ void capture_abandon(CUstream stream) {
 
 // Whether every node leads to the end of the stream that began the capture.
 static bool is_joined(const struct capture *capture) {
-  CUgraph graph = capture->graph;
-  bool *reached = memset(resized(NULL, graph->count), 0, graph->count), joined = true;
-  for (size_t i = 0; i < capture->origin->frontier.count; i++) reached[capture->origin->frontier.nodes[i]->index] = true;
-  for (size_t i = graph->count; i-- && (joined = reached[i]);)
-    for (size_t j = 0; j < graph->nodes[i]->dependencies.count; j++)
-      reached[graph->nodes[i]->dependencies.nodes[j]->index] = true;
+  bool *reached = graph_leads_to(capture->graph, capture->origin->frontier);
+  bool joined = !memchr(reached, false, capture->graph->count);
   free(reached);
   return joined;
 }

@@ -21,12 +21,12 @@ CUresult context_check(CUcontext context) {
 CUresult context_current(CUcontext *context) { return context_check(*context = top()); }
 
 // Every thread that the card can hold at once has a stack set aside, and as much again besides.
+// The heap takes nothing until a kernel uses it, which none does here.
 static uint64_t footprint_of(CUcontext context) {
   const struct gpu *gpu = device_gpu(context->device);
   uint64_t threads = (uint64_t)gpu->multiprocessors * gpu->threads_per_multiprocessor;
   uint64_t stacks = threads * (MAX(context->limits[CU_LIMIT_STACK_SIZE], DEFAULT_STACK) - DEFAULT_STACK);
-  uint64_t heap = MAX(context->limits[CU_LIMIT_MALLOC_HEAP_SIZE], DEFAULT_HEAP) - DEFAULT_HEAP;
-  return round_up(MAX(threads * 2 * DEFAULT_STACK, SMALLEST_FOOTPRINT) + stacks + heap, PAGE);
+  return round_up(MAX(threads * 2 * DEFAULT_STACK, SMALLEST_FOOTPRINT) + stacks, PAGE);
 }
 
 static CUresult activate(CUcontext context) {

@@ -278,6 +278,8 @@ struct CUgraphNode_st {
   struct node_set dependencies;
   struct work work;
   struct buffer *buffer;
+  // Of an allocation, whose buffer may be a larger one that the graph has freed.
+  uint64_t size;
 };
 
 void node_set_add(struct node_set *set, const CUgraphNode *nodes, size_t count);
@@ -285,6 +287,9 @@ void node_set_clear(struct node_set *set);
 CUgraph graph_new(void);
 void graph_destroy(CUgraph graph);
 CUgraphNode graph_add(CUgraph graph, CUgraphNodeType type, const CUgraphNode *dependencies, size_t count);
-CUresult graph_memory_reserve(CUdevice device, uint64_t size, struct buffer **buffer);
+// For each node of the graph, whether it is in the set or leads to it. The caller frees this.
+bool *graph_leads_to(CUgraph graph, struct node_set set);
+// Gives a node, whose graph and dependencies are set, its buffer.
+CUresult graph_place_allocation(CUgraphNode allocation, CUdevice device, uint64_t size);
 void graph_memory_release(struct buffer *buffer);
 void graph_memory_free(struct buffer *buffer);

@@ -22,10 +22,30 @@ static struct reserve {
   struct position last_use;
 } reserves[MAX_GPUS];
 
-CUresult graph_memory_reserve(CUdevice device, uint64_t size, struct buffer **buffer) {
+// A buffer that this graph has allocated, and last of all freed before this node can run.
+static struct buffer *reusable_buffer(CUgraphNode allocation, CUdevice device, uint64_t size) {
+  CUgraph graph = allocation->graph;
+  bool *is_earlier = graph_leads_to(graph, allocation->dependencies);
+  struct buffer *found = NULL;
+  for (size_t first = 0; first < graph->count && !found; first++) {
+    struct buffer *buffer = graph->nodes[first]->buffer;
+    if (!buffer || graph->nodes[first]->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) continue;
+    size_t last = graph->count - 1;
+    while (graph->nodes[last]->buffer != buffer) last--;
+    bool is_free = graph->nodes[last]->type == CU_GRAPH_NODE_TYPE_MEM_FREE && is_earlier[last];
+    if (is_free && buffer->device == device && buffer->size >= size) found = buffer;
+  }
+  free(is_earlier);
+  return found;
+}
+
+CUresult graph_place_allocation(CUgraphNode allocation, CUdevice device, uint64_t size) {
   REQUIRE(device_exists(device) && size, INVALID_VALUE);
-  REQUIRE(*buffer = buffer_map(GRAPH_OWNED, size, device, NULL), OUT_OF_MEMORY);
-  (*buffer)->references = 1;
+  struct buffer *buffer = reusable_buffer(allocation, device, size);
+  REQUIRE(buffer || (buffer = buffer_map(GRAPH_OWNED, size, device, NULL)), OUT_OF_MEMORY);
+  buffer->references++;
+  allocation->buffer = buffer;
+  allocation->size = size;
   return CUDA_SUCCESS;
 }
 

@@ -40,6 +40,15 @@ CUgraphNode graph_add(CUgraph graph, CUgraphNodeType type, const CUgraphNode *de
   return graph->nodes[added->index] = added;
 }
 
+bool *graph_leads_to(CUgraph graph, struct node_set set) {
+  bool *leads = memset(resized(NULL, graph->count), false, graph->count);
+  for (size_t i = 0; i < set.count; i++) leads[set.nodes[i]->index] = true;
+  for (size_t i = graph->count; i--;)
+    for (size_t j = 0; leads[i] && j < graph->nodes[i]->dependencies.count; j++)
+      leads[graph->nodes[i]->dependencies.nodes[j]->index] = true;
+  return leads;
+}
+
 static bool has_memory_nodes(CUgraph graph) {
   for (size_t i = 0; i < graph->count; i++)
     if (graph->nodes[i]->buffer || (graph->nodes[i]->child && has_memory_nodes(graph->nodes[i]->child))) return true;
@@ -112,7 +121,7 @@ static CUresult describe(CUgraphNodeParams *parameters, struct CUgraphNode_st *d
     return CUDA_SUCCESS;
   case CU_GRAPH_NODE_TYPE_MEM_ALLOC:
     REQUIRE(parameters->alloc.poolProps.location.type == CU_MEM_LOCATION_TYPE_DEVICE, INVALID_VALUE);
-    TRY(graph_memory_reserve(parameters->alloc.poolProps.location.id, parameters->alloc.bytesize, &draft->buffer));
+    TRY(graph_place_allocation(draft, parameters->alloc.poolProps.location.id, parameters->alloc.bytesize));
     parameters->alloc.dptr = draft->buffer->base;
     return CUDA_SUCCESS;
   case CU_GRAPH_NODE_TYPE_MEM_FREE:
@@ -129,11 +138,12 @@ CUresult cuGraphAddNode(CUgraphNode *result, CUgraph graph, const CUgraphNode *a
   ENTER();
   REQUIRE(result && parameters && is_a(GRAPH, graph) && (after || !count), INVALID_VALUE);
   for (size_t i = 0; i < count; i++) REQUIRE(is_a(GRAPH_NODE, after[i]) && after[i]->graph == graph, INVALID_VALUE);
-  struct CUgraphNode_st draft = {.graph = graph};
+  struct CUgraphNode_st draft = {.graph = graph, .dependencies = {(CUgraphNode *)after, count}};
   TRY(describe(parameters, &draft));
   CUgraphNode added = *result = graph_add(graph, parameters->type, after, count);
   added->work = draft.work;
   added->buffer = draft.buffer;
+  added->size = draft.size;
   added->child = draft.child;
   return CUDA_SUCCESS;
 }
@@ -205,7 +215,7 @@ CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode member, CUgraph *result) {
 
 CUresult cuGraphMemAllocNodeGetParams(CUgraphNode member, CUDA_MEM_ALLOC_NODE_PARAMS *result) {
   ENTER_NODE(MEM_ALLOC);
-  *result = (CUDA_MEM_ALLOC_NODE_PARAMS){.bytesize = member->buffer->size, .dptr = member->buffer->base};
+  *result = (CUDA_MEM_ALLOC_NODE_PARAMS){.bytesize = member->size, .dptr = member->buffer->base};
   result->poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   result->poolProps.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   result->poolProps.location.id = member->buffer->device;

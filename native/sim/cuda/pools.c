@@ -9,8 +9,9 @@ struct CUmemPoolHandle_st {
   CUdevice device;
   bool destroyed;
   uint64_t max_size, release_threshold, reserved, used, reserved_high, used_high;
-  // Freed, but its stream has not come that far: it can be handed out again, and not yet released.
-  uint64_t freeing;
+  // Freed, but its stream has not come that far: it cannot be released yet, and can be handed out
+  // again only for a request that fits in one piece of it.
+  uint64_t freeing, largest_freeing;
 };
 
 static CUmemoryPool default_pools[MAX_GPUS], current_pools[MAX_GPUS];
@@ -52,6 +53,7 @@ void pools_release_excess(void) {
 
 void pool_give_back(struct buffer *buffer) {
   buffer->live = false;
+  if (!buffer->pool->freeing || buffer->size > buffer->pool->largest_freeing) buffer->pool->largest_freeing = buffer->size;
   buffer->pool->used -= round_up(buffer->size, UNIT);
   buffer->pool->freeing += round_up(buffer->size, UNIT);
 }
@@ -80,13 +82,14 @@ static CUresult allocate(CUdeviceptr *address, size_t size, CUmemoryPool pool, C
   if (!size) return CUDA_SUCCESS;
   if (stream->capture) {
     CUgraphNode graph_node;
-    TRY(graph_memory_reserve(pool->device, size, &buffer));
-    CUresult status = capture_node(stream, CU_GRAPH_NODE_TYPE_MEM_ALLOC, &graph_node);
-    if (status) graph_memory_release(buffer);
-    else *address = (graph_node->buffer = buffer)->base;
-    return status;
+    REQUIRE(device_exists(pool->device), NOT_SUPPORTED);
+    TRY(capture_node(stream, CU_GRAPH_NODE_TYPE_MEM_ALLOC, &graph_node));
+    if (graph_place_allocation(graph_node, pool->device, size)) return capture_refuse(stream, CUDA_ERROR_OUT_OF_MEMORY);
+    *address = graph_node->buffer->base;
+    return CUDA_SUCCESS;
   }
-  TRY(grow(pool, round_up(pool->used + size, POOL_STEP)));
+  uint64_t in_the_way = size > pool->largest_freeing ? MIN(pool->freeing, pool->reserved - pool->used) : 0;
+  TRY(grow(pool, round_up(pool->used + in_the_way + size, POOL_STEP)));
   REQUIRE(buffer = buffer_map(POOLED, size, pool->device, NULL), OUT_OF_MEMORY);
   buffer->pool = pool;
   buffer->live = true;
