@@ -32,6 +32,8 @@ def one_round(attribution, now, claims, busy=0, activity=None, pids=()):
         pytest.param([(None, 0), (None, 0)], 80, {1: 30, 2: 10}, [0.6, 0.2], id="plain time-slicing"),
         pytest.param([(CAPPED, 0.25), (None, 0)], 100, {1: 1, 2: 1}, [0.25, 0.75], id="the rest"),
         pytest.param([(CAPPED, 0), (None, 0)], 100, None, [0, None], id="unknown is not zero"),
+        pytest.param([(FREE, 0), (FREE, 0)], 100, {}, [None, None], id="NVML has no samples yet"),
+        pytest.param([(FREE, 0.98), (FREE, 0)], 100, None, [0.98, 0], id="nothing is left to explain"),
     ],
 )
 def test_gpu_time_goes_to_those_who_had_it(tenants, busy, activity, expected):

@@ -3,11 +3,15 @@
 import json
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from aliquot.core.quantities import MIB
+from aliquot.doctor import containers
 from aliquot.doctor.limiter import MEMORY, judge
+from aliquot.host.machine import Machine
+from aliquot.host.runtime import service
 from aliquot.sim.hardware import write_files
 from aliquot.sim.node import SimulatedNode
 from tests.sim.programs import running
@@ -141,3 +145,27 @@ def test_memory_that_a_tenant_was_promised_is_left_alone(simulated_node):
         "skipped",
         0,
     )
+
+
+@pytest.mark.parametrize(
+    ("cdi_is_on", "spec", "words"),
+    [
+        (False, None, "set enable_cdi = true in /etc/containerd/config.toml"),
+        (True, None, "no spec"),
+        (True, "{", "damaged"),
+        (
+            True,
+            json.dumps({"containerEdits": {"mounts": [{"hostPath": "/usr/lib/old.so"}]}}),
+            "/usr/lib/old.so",
+        ),
+    ],
+)
+def test_cdi_that_is_off_or_stale(tmp_path, monkeypatch, cdi_is_on, spec, words):
+    """The cluster tests ask a real containerd; here only its answer matters."""
+    answer = SimpleNamespace(name="containerd", version="1.7.24", cdi=cdi_is_on)
+    monkeypatch.setattr(service.cri, "status", lambda _: answer)
+    write_files(tmp_path, {"etc/containerd/config.toml": "", "var/lib/kubelet/config.yaml": ""})
+    write_files(tmp_path, {"run/cdi/aliquot.json": spec} if spec else {})
+    found = dict(containers.check_containers(Machine(tmp_path, False, tmp_path / "sys"), "/var/lib/kubelet"))
+    assert (found["runtime"].outcome, found["cdi"].outcome) == ("passed", "failed")
+    assert words in found["cdi"].message + found["cdi"].remedy

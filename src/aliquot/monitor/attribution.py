@@ -13,6 +13,9 @@ from aliquot.core.shares import Share
 from aliquot.limiter.records import Usage
 from aliquot.monitor.snapshot import Container, GPUUse, Stranger, TenantUse
 
+_NOISE = 0.05
+"""By so much the card's figure and the sum of the limiter's may differ, with nobody else at work."""
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -33,16 +36,21 @@ class _Party:
     timed: float
     weight: float
     capped: bool = False
+    present: bool = True
+    """Whether it has a process on the GPU."""
 
 
 def _divide(busy: float | None, parties: Sequence[_Party], weighed: bool) -> list[float | None]:
     """Each party's part of the time, or None where nothing tells."""
-    if busy is None or not weighed:
-        return [party.timed if party.timed or party.capped or not party.weight else None for party in parties]
+    rest = 1 if busy is None else max(busy - sum(party.timed for party in parties), 0)
+    if busy is None or not weighed or not any(party.weight for party in parties):
+        return [
+            party.timed if party.timed or party.capped or not party.present or rest < _NOISE else None
+            for party in parties
+        ]
     active = [party for party in parties if party.weight and not party.capped]
     # A lone tenant may have been timed for only the start of the interval, while it had a neighbour.
     takers = [party for party in active if not party.timed or len(active) == 1]
-    rest = max(busy - sum(party.timed for party in parties), 0)
     per_weight = rest / sum(party.weight for party in takers) if takers else 0
     return [party.timed + per_weight * party.weight * (party in takers) for party in parties]
 
@@ -100,7 +108,12 @@ class Attribution:
             (process, name_of(process.pid)) for process in sample.processes if process.pid not in claimed
         ]
         parties = [
-            _Party(self._timed_part(claim, gpu.uuid, seconds), weight(processes), _is_capped(claim))
+            _Party(
+                self._timed_part(claim, gpu.uuid, seconds),
+                weight(processes),
+                _is_capped(claim),
+                bool(processes),
+            )
             for claim, processes in zip(claims, owned, strict=True)
         ]
         parties += [_Party(0, weight([process])) for process, _ in others]
