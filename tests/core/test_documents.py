@@ -81,6 +81,9 @@ def test_an_api_object_decodes_like_a_file():
     [
         ("", "f.yaml is empty"),
         ("# only a comment\n---\n", "f.yaml is empty"),
+        ("mode:\u00a0install\npackages: []\n", "f.yaml:1: a special space"),
+        ("```yaml\npackages: []\n```\n", "f.yaml:1: a Markdown fence"),
+        ('// ours\n{\n"packages": []}', "f.yaml:1: a comment of a kind"),
         ("just words", "f.yaml:1: expected 'key: value'"),
         ("packages:\n\t- name: a\n", "f.yaml:2: indented with a tab"),
         (

@@ -1,8 +1,12 @@
 """What the tests of the node's side run in pods and on nodes."""
 
 import json
+import os
+import subprocess
+from contextlib import contextmanager
 
 from aliquot.kube.kinds import EVENTS
+from tests.e2e.cluster import REPO
 from tests.e2e.waiting import wait_for
 
 _OPEN = """
@@ -51,6 +55,18 @@ def described(output):
 def describe(pods, name, **options):
     """Runs DESCRIBE in a running pod, with an emptied environment."""
     return described(pods.exec(name, "env", "-i", "/opt/aliquot/bin/python3", *DESCRIBE[1:], **options))
+
+
+@contextmanager
+def running_on(cluster, node, command):
+    """Runs a command on the node itself for as long as the block lasts."""
+    until_closed = (
+        "import subprocess, sys\nwith subprocess.Popen(sys.argv[1:]) as p: sys.stdin.read(); p.kill()"
+    )
+    environment = {**os.environ, "STATE": str(cluster.state), "NODE": node}
+    wrapped = [REPO / "dev/cluster", "exec", "python3", "-c", until_closed, *command]
+    with subprocess.Popen(wrapped, stdin=subprocess.PIPE, env=environment):
+        yield
 
 
 def fault(cluster, node, what):

@@ -3,7 +3,7 @@
 import json
 
 from aliquot.kube.kinds import CONFIG_MAPS
-from tests.e2e.node_programs import DESCRIBE, describe, described, event, gpus
+from tests.e2e.node_programs import DESCRIBE, describe, described, event, gpus, running_on
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import container
 
@@ -76,3 +76,16 @@ def test_enforced_replicas_hold_beside_a_whole_gpu_and_a_later_config_cannot_ove
         pods.clear()
         leftovers = ["find", "/run/cdi", "/run/aliquot/pods", "-type", "f", "!", "-name", "aliquot.json"]
         wait_for(lambda: not cluster.on(NODE, *leftovers), "tickets and tenants to be removed")
+
+
+def test_a_second_device_plugin_is_reported_and_outlasted(cluster):
+    path = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock"
+    listen = f"import socket\ns = socket.socket(socket.AF_UNIX)\ns.bind({path!r})\ns.listen()\nwhile True: s.accept()"
+    try:
+        with running_on(cluster, NODE, ("python3", "-c", listen)):
+            wait_for(lambda: "another device plugin" in cluster.gpu_node(NODE)["summary"], "the conflict")
+        # Its socket is still there, as after a crash.
+        wait_for(lambda: cluster.gpu_node(NODE)["ready"], "the node to be ready")
+    finally:
+        cluster.on(NODE, "rm", "-f", path)
+    cluster.wait_offering(NODE, 2)

@@ -27,7 +27,12 @@ _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("false", "no", "off"), False),
     **dict.fromkeys(("null", "~", ""), None),
 }
-_INVISIBLE_INDENT = re.compile(r"^[ -]*[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+# What comes along when a file is copied from a page or a chat, and breaks a later line than its own.
+_COPYING_MARKS = {
+    r"^[^#\n'\"]*[\u00a0\u2000-\u200b\u202f\u3000]": "a special space: retype it as a plain one",
+    r"^```": "a Markdown fence: remove it, and the one at the end",
+    r"^\s*(//|/\*)": "a comment of a kind that JSON and YAML do not have: remove it",
+}
 
 
 @dataclass(frozen=True)
@@ -185,8 +190,10 @@ def _explain(error: yaml.YAMLError, text: str) -> tuple[int, str]:
         return before.count(b"\n"), "a control character: remove it, or save the file as plain text"
     lines = text.split("\n")
     line = min(error.problem_mark.line, len(lines) - 1)
-    if odd := _INVISIBLE_INDENT.search(text):
-        return text.count("\n", 0, odd.end()), "indented with a special space: retype it with plain ones"
+    for pattern, problem in _COPYING_MARKS.items():
+        for number in range(max(line - 2, 0), line + 1):
+            if re.search(pattern, lines[number]):
+                return number, problem
     if re.match(r" *\t", lines[line]):
         return line, "indented with a tab: use spaces"
     if "{{" in lines[line]:

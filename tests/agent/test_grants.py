@@ -1,0 +1,234 @@
+"""From the kubelet's checkpoint and the node's pods to device lists, tenants and CDI specs."""
+
+import base64
+import json
+import uuid
+
+import pytest
+
+from aliquot.agent.admission import new_ticket
+from aliquot.agent.cards import Card, device_lists
+from aliquot.agent.holders import find_holders, read_gpu_pod
+from aliquot.agent.resources import Resources
+from aliquot.agent.tenants import Tenants
+from aliquot.agent.usage import Usage
+from aliquot.core.config import SharingRule
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpunode import Offer
+from aliquot.core.gpus import GPU, GPUProcess
+from aliquot.core.pod_grants import GRANT_ANNOTATION, HAMI_GRANT_ANNOTATION, GrantedGPU, PodGrant
+from aliquot.core.quantities import MIB
+from aliquot.gpu import cdi
+from aliquot.host.root import Root
+from aliquot.kubelet.checkpoint import FILE_NAME, CheckpointError, read_assignments
+from aliquot.kubelet.protos import deviceplugin_pb2 as api
+from tests.pods import container, manifest
+
+A, B = "GPU-a", "GPU-b"
+RESOURCE = "nvidia.com/gpu"
+WHOLE = SharingRule(Offer.WHOLE)
+FRACTIONAL = SharingRule(Offer.FRACTIONAL, replicas=3, enforce=True)
+ENFORCED = SharingRule(Offer.TIME_SLICING, replicas=4, enforce=True)
+
+
+class Node:
+    """Two GPUs of 10000 MiB."""
+
+    def __init__(self, root):
+        self.root, self.pods, self.entries = root, {}, []
+        self.rule, self.memory, self.outside, self.faulty = FRACTIONAL, 10000 * MIB, 0, ()
+        self.specs = cdi.SpecFolder(Root(root))
+        self.tenants = Tenants(Root(root), self.specs)
+
+    def admit(self, name, *granted, ids=None, ticket=0, notes=None, grant_for=None):
+        obj = manifest(container(gpu=1), name=name, nodeName="node", annotations=notes)
+        obj["metadata"]["uid"] = uid = str(uuid.uuid4())
+        running = {"name": "main", "containerID": f"containerd://{uid.replace('-', '') * 2}"}
+        obj["status"] = {"containerStatuses": [running | {"state": {"running": {}}}]}
+        if granted:
+            grant = PodGrant(1, grant_for or uid, "node", {"main": granted})
+            obj["metadata"]["annotations"][GRANT_ANNOTATION] = grant.encode()
+        self.pods[name] = read_gpu_pod(obj)
+        names = [] if ticket is None else [cdi.DRIVER_ONLY, f"{cdi.TICKET_KIND}={new_ticket(ticket)}"]
+        answer = api.Allocation(cdi_devices=[api.CDIDevice(name=each) for each in names]).SerializeToString()
+        entry = {"PodUID": uid, "ContainerName": "main", "ResourceName": RESOURCE}
+        entry |= {
+            "DeviceIDs": {"-1": ids or [f"slot-{name}"]},
+            "AllocResp": base64.b64encode(answer).decode(),
+        }
+        self.entries.append(entry)
+        (self.root / FILE_NAME).write_text(json.dumps({"Data": {"PodDeviceEntries": self.entries}}))
+
+    @property
+    def holders(self):
+        return find_holders(read_assignments(self.root), self.pods.values(), [A, B])
+
+    @property
+    def cards(self):
+        return [
+            Card(
+                GPU(name, index, index, "T4", self.memory, "", (7, 5)),
+                self.rule,
+                tuple(holder for holder in self.holders if name in holder.gpus),
+                "broken" if name in self.faulty else "",
+                self.outside,
+            )
+            for index, name in enumerate((A, B))
+        ]
+
+    def start(self, name):
+        """Returns the tenant's shares, and what its ticket puts into the container."""
+        (holder,) = (each for each in self.holders if each.pod is self.pods[name])
+        self.tenants.start(holder, self.cards, {A: ["/dev/nvidia0"], B: ["/dev/nvidia1"]})
+        spec = json.loads((self.root / f"run/cdi/aliquot-ticket-{holder.ticket}.json").read_text())
+        return self.tenants.state.grant_of(holder.tenant).shares, spec["devices"][0]["containerEdits"]
+
+    def healthy(self):
+        return [device.id for device in device_lists(self.cards, self.holders)[RESOURCE] if device.healthy]
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path)
+
+
+def test_a_ticket_brings_the_granted_gpu_and_the_limiter_and_only_the_record_is_writable(node):
+    node.admit("job", GrantedGPU(B, 3000, 25))
+    shares, edits = node.start("job")
+    assert (shares[B].memory, shares[B].compute) == (3000 * MIB, 25)
+    assert edits["deviceNodes"] == [{"path": "/dev/nvidia1"}]
+    sources = {mount["containerPath"]: node.root / mount["hostPath"][1:] for mount in edits["mounts"]}
+    assert all(source.exists() for source in sources.values())
+    assert sources["/etc/ld.so.preload"].read_text().strip() in sources
+    assert [m["containerPath"][-6:] for m in edits["mounts"] if "rw" in m["options"]] == [".usage"]
+
+
+def test_a_limiter_that_was_removed_from_the_host_is_put_back(node):
+    node.admit("job", GrantedGPU(A, 3000))
+    library = node.root / node.start("job")[1]["mounts"][0]["hostPath"][1:]
+    library.unlink()
+    node.start("job")
+    assert library.read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_whole_card_gets_no_limiter(node):
+    node.admit("job", GrantedGPU(A, 10000, 100, whole=True))
+    assert node.start("job")[1] == {"deviceNodes": [{"path": "/dev/nvidia0"}], "mounts": []}
+
+
+@pytest.mark.parametrize(
+    ("second", "refusal"),
+    [
+        (GrantedGPU(A, 4001), "4000 MiB left"),
+        (GrantedGPU(A, 100, 41), "40% compute left"),
+        (GrantedGPU(A, 10000, 100, whole=True), "4000 MiB left"),
+        (GrantedGPU("GPU-c", 100), "which this node does not have"),
+    ],
+)
+def test_a_wrong_controller_cannot_overbook_a_card(node, second, refusal):
+    node.admit("first", GrantedGPU(A, 6000, 60))
+    node.admit("second", second)
+    node.admit("exact", GrantedGPU(A, 4000, 40))
+    node.start("first")
+    with pytest.raises(AliquotError, match=refusal):
+        node.start("second")
+    node.start("exact")
+    assert len(node.specs.tickets()) == 2
+
+
+def test_memory_outside_grants_stops_a_new_tenant_and_no_restart(node):
+    node.admit("first", GrantedGPU(A, 5000))
+    node.start("first")
+    node.outside = 6016
+    node.start("first")
+    node.admit("second", GrantedGPU(B, 5000))
+    with pytest.raises(AliquotError, match="3984 MiB left"):
+        node.start("second")
+
+
+def test_a_pod_that_hami_started_is_counted(node):
+    node.admit("old", ids=[f"{B}-3"], ticket=None, notes={HAMI_GRANT_ANNOTATION: f"{A},NVIDIA,8000,0:;"})
+    node.admit("new", GrantedGPU(A, 3000))
+    with pytest.raises(AliquotError, match="2000 MiB left"):
+        node.start("new")
+
+
+def test_a_pod_waits_without_a_grant_of_its_own(node):
+    node.admit("none")
+    node.admit("copied", GrantedGPU(A, 100), grant_for="another-pod")
+    for name in node.pods:
+        with pytest.raises(AliquotError, match="has no grant yet"):
+            node.start(name)
+
+
+def test_replicas_keep_their_size_under_a_later_config(node):
+    node.rule = SharingRule(Offer.TIME_SLICING, replicas=8, enforce=True)
+    node.admit("job", ids=[f"{A}::0", f"{A}::1", f"{B}::0"], ticket=4)
+    shares, _ = node.start("job")
+    assert [(share.memory // MIB, share.compute) for share in shares.values()] == [(5000, 50), (2500, 25)]
+
+
+def test_replicas_of_a_gpu_without_memory_still_take_turns(node):
+    node.rule, node.memory = ENFORCED, None
+    node.admit("job", ids=[f"{A}::0"], ticket=4)
+    share = node.start("job")[0][A]
+    assert (share.memory, share.compute) == (None, 25)
+
+
+def test_the_sweep_takes_only_what_dead_pods_left(node):
+    for name in ("stays", "goes"):
+        node.admit(name, GrantedGPU(A, 100))
+        node.start(name)
+    del node.pods["goes"]
+    node.tenants.sweep(node.pods.values(), [holder.ticket for holder in node.holders])
+    (holder,) = node.holders
+    assert (node.tenants.state.tenant_ids(), node.specs.tickets()) == ([holder.tenant], {holder.ticket})
+
+
+def test_pods_on_a_faulty_card_do_not_use_up_the_slots_of_a_sound_one(node):
+    node.admit("one", GrantedGPU(A, 100))
+    node.admit("two", GrantedGPU(A, 100))
+    node.faulty = (A,)
+    assert len(node.healthy()) == 2 + 3
+    node.faulty = (A, B)
+    assert node.healthy() == []
+
+
+def test_a_card_changes_its_kind_only_once_it_is_empty(node):
+    node.admit("tenant", GrantedGPU(A, 100))
+    node.rule = WHOLE
+    assert node.healthy() == [B]
+    del node.pods["tenant"]
+    assert node.healthy() == [A, B]
+
+
+async def test_a_whole_gpu_is_the_one_that_old_replicas_have_left(node):
+    node.admit("replica", ids=[f"{A}::2"], ticket=None)
+    node.rule = WHOLE
+    resources = Resources(node.root, None)
+    resources.cards = node.cards
+    assert await resources.prefer(RESOURCE, [A, B], [], 1) == [B]
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"Data": {"PodDeviceEntries": [{"PodUID": 7}]}}'])
+def test_an_unreadable_checkpoint_is_an_error_and_never_an_empty_one(tmp_path, text):
+    assert read_assignments(tmp_path) == []
+    (tmp_path / FILE_NAME).write_text(text)
+    with pytest.raises(CheckpointError):
+        read_assignments(tmp_path)
+
+
+def test_processes_go_to_their_containers_and_the_rest_is_not_offered(node):
+    node.admit("job", GrantedGPU(A, 3000))
+    (holder,) = node.holders
+    groups = {1: f"cri-containerd-{holder.pod.container_ids['main']}.scope", 2: "ssh.service", 3: "f" * 64}
+    for pid, group in groups.items():
+        (node.root / f"proc/{pid}").mkdir(parents=True)
+        (node.root / f"proc/{pid}/cgroup").write_text(f"0::/../{group}\n")
+    usage, seen = Usage(node.root / "proc"), {A: [GPUProcess(pid, 100 * MIB) for pid in groups]}
+    usage.update(seen, [holder])
+    assert usage.ungranted_mib(A) == 0
+    usage.update(seen, [holder])
+    assert usage.by_tenant == {(holder.tenant, A): seen[A][:1]}
+    # The third may be a container that its pod's status does not name yet.
+    assert usage.ungranted_mib(A) == 128

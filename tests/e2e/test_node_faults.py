@@ -1,0 +1,120 @@
+"""Faulty GPUs, fractional shares and the node's own check of its tenants."""
+
+import pytest
+
+from aliquot.kube.kinds import PODS
+from tests.e2e.node_programs import DESCRIBE, describe, described, event, fault, gpus, holding, running_on
+from tests.e2e.waiting import wait_for
+from tests.e2e.workloads import BUSYBOX, container
+
+NODE = "node-1"
+FRACTIONAL = "sharing: {fractional: {}}"
+UNMOUNT_PRELOAD = """
+import ctypes, os, sys
+assert ctypes.CDLL(None).umount(b"/etc/ld.so.preload") == 0
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+ON_THE_NODE = """
+from pathlib import Path
+from aliquot.limiter.state import StateDirectory
+from aliquot.sim.node import SimulatedNode
+node, state = SimulatedNode(Path("/")), StateDirectory(Path("/run/aliquot/pods/state"))
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def strict_agents(cluster):
+    def change(*settings):
+        cluster.dev("chart", "--reuse-values", *(f"--set=agent.{setting}" for setting in settings))
+        for node in cluster.gpus:
+            cluster.ready_pod("agent", node)
+            wait_for(lambda node=node: cluster.gpu_node(node)["ready"], f"{node} to be ready")
+
+    change("evictOnExcess=true", "quietSeconds=1")
+    yield
+    change("evictOnExcess=false", "quietSeconds=30")
+
+
+def share(mib):
+    return {"nvidia.com/gpu": 1, "nvidia.com/gpumem": mib}
+
+
+def test_a_fault_takes_all_replicas_of_one_gpu_until_a_probe_passes(cluster, pods):
+    with cluster.configured({NODE: "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 4}]}}"}):
+        cluster.wait_offering(NODE, 8)
+        pods.create("victim", node=NODE)
+        pods.wait("victim")
+        (uuid,) = describe(pods, "victim")["gpus"]
+        bad, good = sorted(gpus(cluster, NODE), key=lambda gpu: gpu["uuid"] != uuid)
+        try:
+            fault(cluster, NODE, f"xid:{good['index']}:13")
+            fault(cluster, NODE, f"lost:{bad['index']}")
+            cluster.wait_offering(NODE, 4)
+            message = event(cluster, "victim", "GPUUnhealthy")
+            assert all(word in message for word in (uuid, "XID 79", f"{pods.namespace}/victim"))
+            assert cluster.gpu_node(NODE)["ready"]
+            assert described(pods.run("other", DESCRIBE, node=NODE))["gpus"] == [good["uuid"]]
+        finally:
+            fault(cluster, NODE, "none")
+        pods.clear()
+        cluster.wait_offering(NODE, 8)
+        event(cluster, NODE, "GPURecovered", uuid)
+
+
+def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster, pods):
+    pods.create("before", node=NODE)
+    pods.wait("before")
+    (held,) = describe(pods, "before")["gpus"]
+
+    def offers():
+        return {gpu["uuid"] == held: gpu["offer"] for gpu in gpus(cluster, NODE)}
+
+    with cluster.configured({NODE: FRACTIONAL}):
+        wait_for(lambda: offers() == {True: "none", False: "fractional"}, "the held card to be kept back")
+        pods.delete("before")
+        cluster.wait_offering(NODE, 20)
+
+        pods.create("whole", node=NODE)
+        pods.create("small", limits=share(2000), node=NODE)
+        pods.create("static", ("sleep", "600"), share(500), node=NODE, image=BUSYBOX)
+        # Without the preload file, a program runs as it would under musl.
+        hide = ("python3", "-c", UNMOUNT_PRELOAD)
+        admin = {"capabilities": {"add": ["SYS_ADMIN"]}}
+        greedy = container("main", (*hide, *holding(3000)), share(1000), securityContext=admin)
+        pods.create("greedy", node=NODE, containers=[greedy])
+
+        pods.wait("whole")
+        pods.wait("small")
+        whole, small = describe(pods, "whole"), describe(pods, "small")
+        assert not whole["limiter"] and whole["gpus"] != small["gpus"]
+        assert small["total"] == 2000 and 1000 < small["taken"] < 2000
+        event(cluster, "static", "GPULimiterMissing", "needs glibc")
+        event(cluster, "greedy", "GPULimiterMissing", "without the limiter")
+        event(cluster, "greedy", "GPUMemoryExceeded", "granted 1000 MiB")
+        wait_for(lambda: cluster.find(PODS, "greedy", pods.namespace) is None, "the eviction")
+        assert not [message for message in cluster.events("small") if "limiter" in message]
+        pods.clear()
+
+        # An older driver gives a container the host's PIDs, so the limiter needs the agent's figure.
+        def on_the_node(code):
+            return cluster.on(NODE, "python3", "-c", ON_THE_NODE + code).split()
+
+        def agrees():
+            code = "usage, = (u for t in state.tenants() for u in t.usage.values())\n"
+            code += "print(usage.device_memory, usage.memory, node.memory_of(gpu=0) + node.memory_of(gpu=1))"
+            ledger, corrected, truth = map(int, on_the_node(code))
+            return ledger != corrected == truth > 500 << 20
+
+        on_the_node("node.show_host_pids(everywhere=False)")
+        try:
+            pods.create("blind", holding(500), share(2000), node=NODE)
+            wait_for(agrees, "the tenant to be told what it holds")
+        finally:
+            fault(cluster, NODE, "none")
+        pods.clear()
+
+        with running_on(cluster, NODE, holding(9000)):
+            wait_for(
+                lambda: 9000 < gpus(cluster, NODE)[0].get("ungrantedMiB", 0) < 10000, "foreign use to show"
+            )
+        wait_for(lambda: not gpus(cluster, NODE)[0].get("ungrantedMiB"), "foreign use to end")
