@@ -1,5 +1,7 @@
 """Faulty GPUs, fractional shares and the node's own check of its tenants."""
 
+import shlex
+
 import pytest
 
 from aliquot.kube.kinds import PODS
@@ -103,11 +105,15 @@ def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster
             code = "usage, = (u for t in state.tenants() for u in t.usage.values())\n"
             code += "print(usage.device_memory, usage.memory, node.memory_of(gpu=0) + node.memory_of(gpu=1))"
             ledger, corrected, truth = map(int, on_the_node(code))
-            return ledger != corrected == truth > 500 << 20
+            return 500 << 20 < ledger < corrected == truth
 
         on_the_node("node.show_host_pids(everywhere=False)")
         try:
-            pods.create("blind", holding(500), share(2000), node=NODE)
+            # Its second process stands for whatever the ledger does not see.
+            unseen = shlex.join((*hide, *holding(300)))
+            both = ("sh", "-c", f"{shlex.join(holding(500))} | (read held; {unseen})")
+            blind = container("main", both, share(2000), securityContext=admin)
+            pods.create("blind", node=NODE, containers=[blind])
             wait_for(agrees, "the tenant to be told what it holds")
         finally:
             fault(cluster, NODE, "none")

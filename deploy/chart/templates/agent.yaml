@@ -28,6 +28,9 @@ spec:
             {{- include "aliquot.env" . | nindent 12 }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # Otherwise each of gRPC's threads keeps a heap of its own.
+            - name: MALLOC_ARENA_MAX
+              value: "1"
             - name: ALIQUOT_HOST_ROOT
               value: /host
             # For `aliquot top` and `aliquot metrics` in this pod.
