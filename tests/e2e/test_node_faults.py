@@ -28,8 +28,8 @@ node, state = SimulatedNode(Path("/")), StateDirectory(Path("/run/aliquot/pods/s
 def strict_agents(cluster):
     def change(*settings):
         cluster.dev("chart", "--reuse-values", *(f"--set=agent.{setting}" for setting in settings))
+        cluster.kubectl("rollout", "status", "--namespace", cluster.namespace, "daemonset/aliquot-agent")
         for node in cluster.gpus:
-            cluster.ready_pod("agent", node)
             wait_for(lambda node=node: cluster.gpu_node(node)["ready"], f"{node} to be ready")
 
     change("evictOnExcess=true", "quietSeconds=1")
