@@ -28,6 +28,9 @@ node, state = SimulatedNode(Path("/")), StateDirectory(Path("/run/aliquot/pods/s
 def strict_agents(cluster):
     def change(*settings):
         cluster.dev("chart", "--reuse-values", *(f"--set=agent.{setting}" for setting in settings))
+        # All at once, where the rollout would take one node after the other.
+        for pod in cluster.our_pods("agent"):
+            cluster.delete(PODS, pod["metadata"]["name"], cluster.namespace)
         cluster.kubectl("rollout", "status", "--namespace", cluster.namespace, "daemonset/aliquot-agent")
         for node in cluster.gpus:
             wait_for(lambda node=node: cluster.gpu_node(node)["ready"], f"{node} to be ready")

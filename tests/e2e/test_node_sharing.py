@@ -80,7 +80,7 @@ def test_enforced_replicas_hold_beside_a_whole_gpu_and_a_later_config_cannot_ove
 
 def test_a_second_device_plugin_is_reported_and_outlasted(cluster):
     path = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock"
-    listen = f"import socket\ns = socket.socket(socket.AF_UNIX)\ns.bind({path!r})\ns.listen()\nwhile True: s.accept()"
+    listen = f"from socket import *\ns = create_server({path!r}, family=AF_UNIX)\nwhile True: s.accept()"
     try:
         with running_on(cluster, NODE, ("python3", "-c", listen)):
             wait_for(lambda: "another device plugin" in cluster.gpu_node(NODE)["summary"], "the conflict")

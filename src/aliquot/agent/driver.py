@@ -117,6 +117,9 @@ class Driver:
         except NVMLError as error:
             await self._close()
             problem = Problem(str(error), self._remedy(error))
+        except OSError as error:
+            await self._close()
+            problem = Problem(f"cannot use the driver: {error}", f"see that {RUN_FOLDER} can be written")
         if not self._holds:
             self._set_problem(problem)
 

@@ -11,10 +11,12 @@ from aliquot.core.pci import PciDevice
 from aliquot.gpu.pci import pci_devices
 from aliquot.host.features import read_features
 from aliquot.host.machine import Machine
-from aliquot.host.runtime.service import cdi_problem
+from aliquot.host.root import identity
+from aliquot.host.runtime.discovery import find_runtime
+from aliquot.host.runtime.service import CDI_IS_OFF, cdi_problem
 
-_REVIEW_SECONDS = 30
-_RETRY_SECONDS = 2
+_HARDWARE_SECONDS = 60
+_LOOK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ def read_hardware(machine: Machine) -> Hardware:
     return Hardware(pci, dmi.get("product_name", ""), pci_labels(pci) | system_labels(kernel, system))
 
 
+def _with_remedy(problem: str) -> Problem:
+    cause, _, rest = problem.partition(": ")
+    return (
+        Problem(cause, rest) if "CDI" in cause else Problem(problem, "start the kubelet's container runtime")
+    )
+
+
 class MachineWatch:
     def __init__(self, settings: Settings, on_change: Callable[[], object]) -> None:
         self._machine = Machine.seen_at(settings.host.folder, settings.host / settings.sysfs)
@@ -45,16 +54,24 @@ class MachineWatch:
 
     async def follow_hardware(self) -> None:
         while True:
-            await asyncio.sleep(_REVIEW_SECONDS)
+            await asyncio.sleep(_HARDWARE_SECONDS)
             self.hardware = await asyncio.to_thread(read_hardware, self._machine)
             self._on_change()
 
     async def follow_runtime(self) -> None:
         """With CDI off a container starts without its GPUs and nothing says so, hence we ask."""
+        was_on = False
         while True:
-            problem = await asyncio.to_thread(cdi_problem, self._machine)
-            cause, _, remedy = (problem or "").partition(": ")
-            self.runtime_problem = Problem(cause, remedy) if problem else None
-            self.looked.set()
-            self._on_change()
-            await asyncio.sleep(_RETRY_SECONDS if problem else _REVIEW_SECONDS)
+            runtime = await asyncio.to_thread(find_runtime, self._machine)
+            socket = self._machine.path(runtime.socket) if runtime else None
+            asked = socket and identity(socket)
+            problem = await asyncio.to_thread(cdi_problem, self._machine, runtime)
+            # A runtime that is restarting starts no container, and withdrawing the GPUs would fail pods.
+            if problem is None or not was_on or problem.startswith(CDI_IS_OFF):
+                self.runtime_problem, was_on = _with_remedy(problem) if problem else None, problem is None
+                self.looked.set()
+                self._on_change()
+            await asyncio.sleep(_LOOK_SECONDS)
+            # The answer can only change when the runtime restarts, and then it makes a new socket.
+            while problem is None and socket and identity(socket) == asked:
+                await asyncio.sleep(_LOOK_SECONDS)

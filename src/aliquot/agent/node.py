@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -87,6 +88,7 @@ class Agent:
         self._assignments: list[Assignment] = []
         self._checkpoint_error: CheckpointError | None = None
         self._spec_source: object = None
+        self._spec_problem: Problem | None = None
         self._announcer = Announcer(settings.node, self.health, self.reporter.notify)
         self.tenants = Tenants(settings.host, self._specs)
         self.backstop = Backstop(self.tenants.state, self.reporter.notify)
@@ -139,9 +141,10 @@ class Agent:
         self.holders = find_holders(self._assignments, self.pods.items.values(), [gpu.uuid for gpu in gpus])
         booked = {uuid for holder in self.holders if holder.running for uuid in holder.gpus}
         self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
-        self.cards = list(self._cards(rules))
         if self.driver.problem is None and self._spec_source != (self.driver.files, inventory):
-            self._write_gpu_spec()
+            with suppress(AliquotError):
+                self._write_gpu_spec()
+        self.cards = list(self._cards(rules))
         self.tenants.sweep(self.pods.items.values(), [holder.ticket for holder in self.holders])
 
         self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
@@ -168,7 +171,7 @@ class Agent:
             self._checkpoint_error = error
 
     def _cards(self, rules: dict[str, SharingRule]) -> Iterator[Card]:
-        blocked = self.driver.problem or self.machine.runtime_problem
+        blocked = self.driver.problem or self.machine.runtime_problem or self._spec_problem
         for gpu in self.driver.inventory.gpus if self.driver.inventory else ():
             rule = rules[gpu.uuid]
             holders = tuple(holder for holder in self.holders if gpu.uuid in holder.gpus)
@@ -184,11 +187,16 @@ class Agent:
 
     def _write_gpu_spec(self) -> dict[str, list[str]]:
         """Returns each GPU's device files."""
-        host, files = self.settings.host, self.driver.files
-        assert files is not None
-        by_gpu = {card.gpu.uuid: device_files_of(card.gpu, host, self.settings.sysfs) for card in self.cards}
-        self._specs.write_gpus(cdi.gpu_spec(files, shared_device_files(host), by_gpu, self._cache_hook))
-        self._spec_source = files, self.driver.inventory
+        host, files, inventory = self.settings.host, self.driver.files, self.driver.inventory
+        assert files is not None and inventory is not None
+        by_gpu = {gpu.uuid: device_files_of(gpu, host, self.settings.sysfs) for gpu in inventory.gpus}
+        try:
+            self._specs.write_gpus(cdi.gpu_spec(files, shared_device_files(host), by_gpu, self._cache_hook))
+        except OSError as error:
+            self._spec_source = None
+            self._spec_problem = Problem(f"cannot write the CDI spec: {error}", f"make {cdi.FOLDER} writable")
+            raise AliquotError(self._spec_problem.message) from error
+        self._spec_source, self._spec_problem = (files, inventory), None
         return by_gpu
 
     def _switched_off(self) -> str | None:
@@ -200,7 +208,10 @@ class Agent:
         return None
 
     def _stage_problems(self) -> dict[str, Problem | None]:
-        problems = {"driver": self.driver.problem, "runtime": self.machine.runtime_problem}
+        problems = {
+            "driver": self.driver.problem,
+            "runtime": self.machine.runtime_problem or self._spec_problem,
+        }
         faults = [self.health.fault(card.gpu.uuid) for card in self.cards]
         fabric = readiness.fabric_problem(filter(None, faults)) if all(faults) else None
         if fabric or any(device.is_nvswitch for device in self.machine.hardware.pci):

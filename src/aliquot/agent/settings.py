@@ -1,6 +1,7 @@
 """What the agent is told when it starts."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from aliquot.host.root import Root
@@ -28,6 +29,6 @@ class Settings:
     ignored_xids: frozenset[int] = APPLICATION_XIDS
     evict_on_excess: bool = False
 
-    @property
+    @cached_property
     def plugin_folder(self) -> Path:
         return self.host / f"{self.kubelet_folder}/device-plugins"

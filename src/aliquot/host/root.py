@@ -51,3 +51,12 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> bool:
         os.fsync(file.fileno())
     scratch.replace(path)
     return True
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """Differs for a file that was made anew, even if it got its old inode back."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns

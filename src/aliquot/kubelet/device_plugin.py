@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import grpc
 
 from aliquot.core.errors import AliquotError
+from aliquot.host.root import identity
 from aliquot.kubelet.protos import deviceplugin_pb2 as api
 from aliquot.kubelet.protos import deviceplugin_pb2_grpc as services
 
@@ -69,7 +70,7 @@ class DevicePlugin:
         while True:
             if answers(self._rival_socket):
                 self.problem = f"another device plugin serves {self.resource} at {self._rival_socket.name}"
-            elif (kubelet := _identity(self._folder / "kubelet.sock")) is None:
+            elif (kubelet := identity(self._folder / "kubelet.sock")) is None:
                 self.problem = f"there is no kubelet.sock in {self._folder}"
             else:
                 await self._serve(kubelet)
@@ -107,7 +108,7 @@ class DevicePlugin:
         clock = asyncio.get_running_loop().time
         patient_until = clock() + _REGISTER_SECONDS
         displaced = False
-        while _identity(self._folder / "kubelet.sock") == kubelet and self._socket.exists():
+        while identity(self._folder / "kubelet.sock") == kubelet and self._socket.exists():
             if answers(self._rival_socket):
                 # The kubelet listens to whoever registered last. Closing our socket would drop them too.
                 displaced = True
@@ -165,15 +166,6 @@ async def _or_refuse(answer: Awaitable[T], context: _Context) -> T:
 def _encode(device: Device) -> api.Device:
     topology = None if device.numa_node is None else api.Topology(nodes=[api.NUMANode(id=device.numa_node)])
     return api.Device(id=device.id, health="Healthy" if device.healthy else "Unhealthy", topology=topology)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """Differs for a file that was made anew, even if it got its old inode back."""
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_mtime_ns
 
 
 def answers(path: Path) -> bool:
