@@ -14,8 +14,12 @@ install_everything() {
   wait "$package"
 }
 
+# After a reboot, or a kill from outside, the files still say that the cluster is up.
+clear_remains() { ! is_up || live_pid "$RUN/control-plane.pid" >/dev/null || cmd_down; }
+
 check_machine() {
   local path h
+  clear_remains
   ! is_up || die "a cluster is up in $STATE: run down first, or choose another STATE"
   for path in "$STATE" "$CACHE" "$REPO"; do
     case $path/ in
@@ -92,6 +96,7 @@ cmd_down() {
 }
 
 cmd_test() { # PYTEST ARGS
+  clear_remains
   if ! is_up; then
     trap cmd_down EXIT
     "$SELF" up

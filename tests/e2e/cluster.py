@@ -258,7 +258,13 @@ class Cluster:
         ours = ["--namespace", self.namespace, "--selector", "app.kubernetes.io/name=aliquot"]
         commands = [
             ["get", "pods,gpunodes,clusterpolicies", "--all-namespaces", "--output", "wide"],
-            ["events", "--all-namespaces", "--types", "Warning"],
+            [
+                "get",
+                "events",
+                "--all-namespaces",
+                "--field-selector",
+                "type=Warning,reason!=MissingClusterDNS",
+            ],
             ["logs", *ours, "--all-containers", "--prefix", "--tail", "40"],
         ]
         return "\n".join(self.kubectl(*command, check=False).stdout[-12000:] for command in commands)

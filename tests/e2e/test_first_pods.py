@@ -96,6 +96,29 @@ def test_our_accounts_cannot_do_what_they_need_not(cluster, account, question):
     )
 
 
+TRY_TO_LABEL = """
+import asyncio
+from aliquot.kube import client, errors, kinds
+
+async def main():
+    api, headers = client.Client(), {"Content-Type": "application/merge-patch+json"}
+    for path in (kind.path(node) for kind in (kinds.NODES, kinds.GPU_NODES) for node in ("node-1", "node-2")):
+        try:
+            await api.call("PATCH", path, {"metadata": {"labels": {"a": "b"}}}, {"dryRun": "All"}, headers)
+            print("allowed")
+        except errors.Forbidden as refusal:
+            print(str(refusal).rpartition(": ")[2])
+
+asyncio.run(main())
+"""
+
+
+def test_an_agent_may_write_only_its_own_node(cluster):
+    agent = cluster.ready_pod("agent", "node-1")["metadata"]["name"]
+    answers = cluster.kubectl("exec", "-n", cluster.namespace, agent, "--", "python3", "-c", TRY_TO_LABEL)
+    assert answers.splitlines() == ["allowed", "an agent may write only the node on which its pod runs"] * 2
+
+
 def test_an_idle_agent_writes_nothing(cluster):
     log = cluster.state / "run/logs/agent-writes.jsonl"
 

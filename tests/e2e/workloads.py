@@ -69,10 +69,13 @@ class Pods:
 
     def wait(self, name, phase="Running"):
         """Returns the pod. Fails at once if it ends in another phase."""
-        settled = (phase, "Succeeded", "Failed")
-        pod = wait_for(
-            lambda: (pod := self.get(name))["status"]["phase"] in settled and pod, f"{name} {phase}"
-        )
+
+        def settled():
+            pod = self.get(name)
+            assert pod["status"]["phase"] in (phase, "Succeeded", "Failed"), pod["status"]
+            return pod
+
+        pod = wait_for(settled, f"{name} to be {phase}")
         status = pod["status"]
         assert status["phase"] == phase, (
             f"{name} {status['phase']}: {status.get('message') or self.logs(name)}"

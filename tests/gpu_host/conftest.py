@@ -14,9 +14,7 @@ def cluster():
     running = Cluster()
     if not running.is_up or running.gpus != {"node-1": "host"}:
         pytest.skip("needs a development cluster with GPUS=host")
-    yield running
-    # A run on borrowed hardware may be the only one, so it always leaves the whole picture.
-    (running.state / "run/logs/cluster.txt").write_text(running.describe())
+    return running
 
 
 @pytest.fixture(scope="session")

@@ -75,8 +75,11 @@ def test_the_agent_finds_the_card(cluster, host_gpus):
     wait_for(lambda: cluster.gpu_node(NODE)["ready"], "the node to be ready", timeout=20)
     status, labels = cluster.gpu_node(NODE), cluster.labels(NODE)
     print(status, labels, sep="\n")
-    assert [(gpu["uuid"], gpu["model"], gpu["memoryMiB"]) for gpu in status["gpus"]] == host_gpus
-    assert all(gpu["healthy"] for gpu in status["gpus"])
+    for gpu, (uuid, name, total) in zip(status["gpus"], host_gpus, strict=True):
+        assert (gpu["uuid"], gpu["model"], gpu["healthy"]) == (uuid, name, True)
+        # What can be granted leaves out what the driver keeps for itself.
+        assert 0.95 * total < gpu["memoryMiB"] <= total
+    assert labels["nvidia.com/gpu.memory"] == str(host_gpus[0][2])
     assert labels["nvidia.com/gpu.product"] == host_gpus[0][1].replace(" ", "-")
     assert labels["feature.node.kubernetes.io/pci-10de.present"] == "true"
 
@@ -85,7 +88,7 @@ def test_the_agent_finds_the_card(cluster, host_gpus):
 def test_a_pod_passes(finished, host_gpus, check):
     phase, output = finished[check]
     print(output)
-    assert phase == "Succeeded"
+    assert phase == "Succeeded", output
     assert any(uuid in output for uuid, *_ in host_gpus) if check == "nvidia-smi" else "Test PASSED" in output
 
 

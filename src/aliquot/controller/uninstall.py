@@ -55,7 +55,7 @@ class Uninstaller:
     async def run(self) -> AsyncIterator[str]:
         """Yields a sentence about each thing that it leaves."""
         client = self._client
-        for agents in await client.list(DAEMON_SETS, Selection(labels=SERVICES)):
+        for agents in await client.list(DAEMON_SETS, Selection(fields="metadata.name=aliquot-agent")):
             where = agents["metadata"]["namespace"]
             raise InputError(f"Aliquot is still installed in {where}: use `helm uninstall`, which runs this")
         nodes = await client.list(NODES)
@@ -73,7 +73,8 @@ class Uninstaller:
         for kind in OUR_KINDS:
             for obj in await client.list(kind, Selection(self._namespace, OURS, metadata_only=True)):
                 await client.delete(kind, obj["metadata"]["name"], self._namespace)
-        await client.delete(LEASES, LEASE_NAME, self._namespace)
+        for lease in (LEASE_NAME, "aliquot-scheduler"):
+            await client.delete(LEASES, lease, self._namespace)
         for crd in definitions():
             if left := await self._remove_crd(crd):
                 yield left

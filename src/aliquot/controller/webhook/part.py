@@ -1,8 +1,8 @@
 """The webhook as a part of the controller. Every replica serves it."""
 
 import asyncio
-import os
 import ssl
+import tempfile
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -81,8 +81,8 @@ class Webhook:
                     ]
                 }
                 await self._context.client.patch(MUTATING_WEBHOOKS, NAME, patch, style="strategic-merge")
-        # Python loads keys only from files, and this one never reaches a disk.
-        with os.fdopen(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        # Python loads keys only from files. This one has no name, and the pod's /tmp is in memory.
+        with tempfile.TemporaryFile(buffering=0) as file:
             file.write(data["tls.key"] + b"\n" + data["tls.crt"])
             self._tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._trusted.set()

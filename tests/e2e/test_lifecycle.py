@@ -1,0 +1,259 @@
+"""One T4 beside an existing NFD, in namespace nvidia-gpu-operator: install, share, restart, uninstall.
+
+These tests have a cluster of their own, since they stop its API server and remove Aliquot. They run in
+the order in which they are written, and the last one ends the installation.
+"""
+
+import json
+
+import pytest
+
+from aliquot.core.crd import ANY_OBJECT
+from aliquot.kube import kinds
+from aliquot.kube.crds import define
+from aliquot.kube.kinds import CLUSTER_POLICIES, CRDS, DEPLOYMENTS, NODE_FEATURE_RULES, NODES, PODS, Kind
+from tests.e2e.cluster import CONFIG_LABEL, POLICY, REPO, Cluster
+from tests.e2e.waiting import wait_for, wait_until_equal
+from tests.e2e.workloads import VECTOR_ADD, container
+
+NAMESPACE = "nvidia-gpu-operator"
+NODE = "node-1"
+NFD_LABELS = {"feature.node.kubernetes.io/pci-10de.present": "true", "feature.node.kubernetes.io/cpu-x": "1"}
+NVIDIA_DRIVERS = Kind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers")
+LOAD_IMAGE = "localhost/load-generator:local"
+# Computes until it is told to stop, and fails if the GPU ever does.
+LOAD_GENERATOR = """#!/opt/aliquot/bin/python3
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+while True:
+    exec({program!r})
+    cuda.close_context()
+    time.sleep(1)
+"""
+
+
+def foreign_crd(kind):
+    return {**define(kind, [], spec=ANY_OBJECT), "metadata": {"name": kind.crd_name}}
+
+
+def inventory(cluster):
+    """Everything that an installation could leave behind, or take with it."""
+    listed = (
+        "crd,clusterroles,clusterrolebindings,runtimeclasses,nodefeaturerules,mutatingwebhookconfigurations"
+    )
+    listed += ",validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings"
+    listed += ",all,secrets,leases,roles,rolebindings,serviceaccounts,poddisruptionbudgets"
+    metadata = cluster.get(NODES, NODE)["metadata"]
+    folders = ["/run", "/etc/cdi", "/var/lib", "-path", "/run/containerd", "-prune", "-o"]
+    folders += [
+        "-path",
+        "/var/lib/containerd",
+        "-prune",
+        "-o",
+        "-path",
+        "/var/lib/kubelet/pods",
+        "-prune",
+        "-o",
+    ]
+    return {
+        "objects": cluster.kubectl("get", listed, "--namespace", NAMESPACE, "--output", "name").split(),
+        "labels": metadata["labels"],
+        "annotations": metadata["annotations"],
+        "files": cluster.on(
+            NODE, "find", *folders, "-name", "aliquot*", "-print", check=False
+        ).stdout.split(),
+    }
+
+
+@pytest.fixture(scope="module")
+def installation(tmp_path_factory):
+    with Cluster.started("one-t4", "up", GPUS="1xT4", NAMESPACE=NAMESPACE, CHART="no") as cluster:
+        program = tmp_path_factory.mktemp("image") / "usr/bin/dcgmproftester12"
+        program.parent.mkdir(parents=True)
+        program.write_text(LOAD_GENERATOR.format(program=VECTOR_ADD[-1]))
+        program.chmod(0o755)
+        cluster.dev("image", LOAD_IMAGE, program.parents[2], FROM="aliquot")
+
+        cluster.create(kinds.NAMESPACES, {"metadata": {"name": NAMESPACE}})
+        cluster.create(CRDS, foreign_crd(NODE_FEATURE_RULES))
+        rule = {
+            "metadata": {"name": "nfds"},
+            "spec": {"rules": [{"name": "all", "labels": {"matched": "yes"}}]},
+        }
+        wait_for(lambda: cluster.create(NODE_FEATURE_RULES, rule), "NFD's CRD")
+        cluster.label(NODE, NFD_LABELS)
+        cluster.kubectl("wait", "--for=create", "--namespace", NAMESPACE, "serviceaccount/default")
+        before = inventory(cluster)
+
+        cluster.dev("chart", "--wait")
+        cluster.wait_offering(NODE, 1)
+        yield cluster, before
+
+
+@pytest.fixture
+def cluster(installation):
+    return installation[0]
+
+
+def policy_status(cluster):
+    return cluster.get(CLUSTER_POLICIES, POLICY).get("status", {})
+
+
+def test_nfds_kind_and_labels_are_left_to_it(cluster):
+    wait_until_equal(lambda: policy_status(cluster).get("state"), "ready", "the policy")
+    assert any("Node Feature Discovery" in note for note in policy_status(cluster)["notes"])
+    labels = cluster.labels(NODE)
+    assert {key: labels[key] for key in labels if key.startswith("feature.node.")} == NFD_LABELS
+    assert labels["nvidia.com/gpu.product"] == "Tesla-T4"
+    assert cluster.get(CRDS, NODE_FEATURE_RULES.crd_name)["metadata"]["generation"] == 1
+    assert "status" not in cluster.get(NODE_FEATURE_RULES, "nfds")
+
+
+def test_time_slicing_as_the_openshift_guides_set_it_up(cluster, pods):
+    def kubectl(*arguments, manifest=None):
+        return cluster.kubectl(*arguments, stdin=manifest and json.dumps(manifest))
+
+    def phases():
+        return sorted(
+            pod["status"]["phase"] for pod in pods.all() if "deletionTimestamp" not in pod["metadata"]
+        )
+
+    tester = container("dcgmproftester12", ["/usr/bin/dcgmproftester12"], image=LOAD_IMAGE)
+    tester |= {"args": ["-t 1004", "-d 30"], "securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}}
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": "tester", "namespace": pods.namespace},
+        "spec": {
+            "parallelism": 4,
+            "template": {"spec": {"restartPolicy": "OnFailure", "containers": [tester]}},
+        },
+    }
+    kubectl("apply", "-f", "-", manifest=job)
+    wait_until_equal(phases, ["Pending"] * 3 + ["Running"], "one pod to run")
+    assert sum("nodeName" in pod["spec"] for pod in pods.all()) == 1
+
+    product = kubectl("get", "node", "-o", r"jsonpath={.items[*].metadata.labels.nvidia\.com/gpu\.product}")
+    sliced = {"renameByDefault": False, "resources": [{"name": "nvidia.com/gpu", "replicas": 8}]}
+    config_map = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "device-plugin-config", "namespace": NAMESPACE},
+        "data": {product: json.dumps({"version": "v1", "sharing": {"timeSlicing": sliced}})},
+    }
+    kubectl("apply", "-f", "-", manifest=config_map)
+    patch = json.dumps({"spec": {"devicePlugin": {"config": {"name": "device-plugin-config"}}}})
+    answer = kubectl("patch", "clusterpolicy", POLICY, "-n", NAMESPACE, "--type", "merge", "-p", patch)
+    assert answer == "clusterpolicy.nvidia.com/gpu-cluster-policy patched\n"
+    selector = f"nvidia.com/gpu.product={product}"
+    kubectl("label", "--overwrite", "node", f"--selector={selector}", f"{CONFIG_LABEL}={product}")
+
+    def capacities():
+        return [
+            node["status"]["capacity"]["nvidia.com/gpu"]
+            for node in cluster.list(NODES, "", f"{selector}-SHARED")
+        ]
+
+    wait_until_equal(capacities, ["8"], "eight replicas on the -SHARED node")
+
+    kubectl("delete", "job", "tester", "-n", pods.namespace, "--cascade=foreground")
+    kubectl("apply", "-f", "-", manifest=job)
+    wait_until_equal(phases, ["Running"] * 4, "all four pods to run")
+    for name in (pod["metadata"]["name"] for pod in pods.all()):
+        wait_for(lambda name=name: "Test PASSED" in pods.logs(name), f"{name} to compute")
+    kubectl("delete", "job", "tester", "-n", pods.namespace)
+
+
+def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
+    def files():
+        folders = ["/run/cdi", "/run/aliquot", "/var/lib/kubelet/device-plugins"]
+        return sorted(cluster.on(NODE, "find", *folders, "-not", "-type", "d", check=False).stdout.split())
+
+    def registrations():
+        return (cluster.state / "run/logs/kubelet-1.log").read_text().count("Got registration request")
+
+    def restart_kubelet():
+        cluster.kill("kubelet")
+
+    def restart_agent():
+        cluster.restart("agent", NODE)
+
+    def still_serves(name):
+        wait_for(lambda: cluster.gpu_node(NODE)["ready"], "the node to be ready")
+        done = wait_for(lambda: pods.logs("steady").count("Test PASSED"), "the pod's log")
+        wait_for(lambda: pods.logs("steady").count("Test PASSED") > done, "the running pod to go on")
+        wait_for(lambda: pods.create(name, VECTOR_ADD), "a new pod to be accepted")
+        assert "Test PASSED" in pods.output(name)
+
+    cluster.kubectl("apply", "--namespace", NAMESPACE, "--filename", REPO / "examples/time-slicing.yaml")
+    cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": {"devicePlugin": {"config": {"name": "time-slicing"}}}})
+    cluster.label(NODE, {CONFIG_LABEL: "four-enforced"})
+    cluster.wait_offering(NODE, 4)
+    pods.create("steady", ["dcgmproftester12"], image=LOAD_IMAGE)
+    started = pods.wait("steady")["status"]["containerStatuses"][0]
+    assert any("aliquot-ticket" in file for file in files())
+
+    for restart in (restart_kubelet, restart_agent):
+        count = registrations()
+        restart()
+        # The kubelet fails a pod that arrives while no plugin is registered.
+        wait_for(lambda count=count: registrations() > count, "the agent to register again")
+        still_serves(f"after-{restart.__name__.replace('_', '-')}")
+
+    cluster.kill("apiserver")
+    wait_for(lambda: cluster.call("GET", "/readyz"), "the API server")
+    still_serves("after-the-api-server")
+
+    now = pods.get("steady")["status"]["containerStatuses"][0]
+    assert (now["containerID"], now["state"]) == (started["containerID"], started["state"])
+    pods.clear()
+    wait_until_equal(
+        lambda: [file for file in files() if "ticket" in file or "grant" in file], [], "a clean-up"
+    )
+    cluster.label(NODE, {CONFIG_LABEL: None})
+    cluster.wait_offering(NODE, 1)
+
+
+def test_a_second_controller_takes_over(cluster):
+    first = cluster.ready_pod("controller")["metadata"]["name"]
+    wait_until_equal(cluster.leader, first, "the only controller to lead")
+    cluster.patch(DEPLOYMENTS, "aliquot-controller", {"spec": {"replicas": 2}}, NAMESPACE)
+    wait_for(
+        lambda: [pod["status"]["phase"] for pod in cluster.our_pods("controller")] == ["Running"] * 2, "two"
+    )
+    assert cluster.leader() == first
+
+    cluster.delete(PODS, first, NAMESPACE)
+    wait_for(lambda: cluster.leader() not in (first, None), "another leader")
+    cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": {"psp": {"enabled": True}}})
+    wait_until_equal(
+        lambda: policy_status(cluster).get("ignoredFields"), ["psp.enabled"], "the new leader to act"
+    )
+
+
+def test_the_policy_is_left_to_a_gpu_operator_while_there_is_one(cluster):
+    cluster.create(CRDS, foreign_crd(NVIDIA_DRIVERS))
+    wait_until_equal(lambda: cluster.find(kinds.RUNTIME_CLASSES, "nvidia"), None, "our RuntimeClass to go")
+    cluster.patch(CLUSTER_POLICIES, POLICY, {"status": {"state": "notReady"}}, subresource="status")
+    wait_for(lambda: any("GPU Operator" in note for note in cluster.gpu_node(NODE)["notes"]), "a note")
+    assert policy_status(cluster)["state"] == "notReady"
+
+    # The operator has taken the labels over, and they leave with it.
+    cluster.label(NODE, dict.fromkeys(key for key in cluster.labels(NODE) if key.startswith("nvidia.com/")))
+    cluster.delete(CRDS, NVIDIA_DRIVERS.crd_name)
+    wait_for(lambda: "nvidia.com/gpu.product" in cluster.labels(NODE), "the labels to be ours again")
+    wait_until_equal(lambda: policy_status(cluster)["state"], "ready", "the policy to be ours again")
+
+
+def test_uninstalling_removes_what_is_ours_and_nothing_else(cluster, installation):
+    refused = cluster.dev("connect", "aliquot", "uninstall", check=False)
+    assert (refused.returncode, "still installed" in refused.stderr) == (2, True)
+    cluster.create(CLUSTER_POLICIES, {"metadata": {"name": "a-users-own"}})
+    cluster.label(NODE, {CONFIG_LABEL: None})
+
+    cluster.helm("uninstall", "aliquot", "--timeout", "200s")
+
+    assert [policy["metadata"]["name"] for policy in cluster.list(CLUSTER_POLICIES)] == ["a-users-own"]
+    cluster.delete(CRDS, CLUSTER_POLICIES.crd_name)
+    wait_until_equal(lambda: inventory(cluster), installation[1], "the cluster to be as it was", timeout=60)
+    assert cluster.find(kinds.CONFIG_MAPS, "time-slicing", NAMESPACE)
