@@ -142,6 +142,14 @@ def test_it_stops_at_the_first_failure_and_goes_on_with_a_mended_version():
     assert model.most_away == 1
 
 
+def test_draining_a_failed_node_by_hand_does_not_let_the_upgrade_go_on():
+    model = Model(2, maxUnavailable="100%")
+    model.run("faulty")
+    record = '{"version": 1, "since": 1, "cordoned": true, "byHand": "drained"}'
+    model.nodes[0].obj["metadata"]["annotations"][RECORD_ANNOTATION] = record
+    assert model.run("faulty") == ["faulty", "old"]
+
+
 def test_a_pod_that_will_not_go_is_named_and_the_upgrade_resumes_without_it():
     model = Model(2)
     model.nodes[0].pods = ["team/trainer cannot be evicted"]

@@ -154,7 +154,9 @@ class Cluster:
 
     def events(self, about):
         """The messages of the events about any object of that name."""
-        return [event["message"] for event in self.list(EVENTS, fields=f"involvedObject.name={about}")]
+        return [
+            event.get("message", "") for event in self.list(EVENTS, fields=f"involvedObject.name={about}")
+        ]
 
     # Nodes
 

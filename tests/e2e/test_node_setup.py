@@ -14,6 +14,7 @@ import pytest
 from aliquot.core.upgrades.record import STATE_LABEL
 from aliquot.kube.kinds import (
     CLUSTER_POLICIES,
+    DAEMON_SETS,
     DISRUPTION_BUDGETS,
     GPU_NODES,
     NODE_CONFIG_ITEMS,
@@ -182,6 +183,7 @@ def test_bare_nodes_become_ready_from_manifests_alone(cluster, repository, pods,
 
     wait_applied(cluster, "driver", "2/2")
     assert "envvar-when-unprivileged = false" in wait_applied(cluster, "runtime", "2/2")["warnings"][0]
+    wait_for(lambda: cluster.gpu_node("node-1")["ready"], "node-1 to be ready")
     assert "Test PASSED" in pods.run("cuda", VECTOR_ADD, node="node-1")
     assert "enable_cdi = true " in cluster.on("node-1", "cat", CONFIG)
     assert cluster.on("node-1", "apt-mark", "showhold").split() == ["nvidia-driver"]
@@ -311,6 +313,14 @@ def test_driver_containers_start_and_a_bad_image_stops_at_the_first_node(cluster
         assert serving_versions(cluster) == {"node-2": OLD}
         want_image(NEW)
         wait_serving(cluster, NEW)
+
+
+def test_an_item_takes_over_from_the_driver_container(cluster):
+    with one_node_always_serves(cluster):
+        want_driver(cluster, version=OLD)
+        wait_serving(cluster, OLD)
+    wait_applied(cluster, "driver", "2/2")
+    wait_for(lambda: not cluster.find(DAEMON_SETS, "nvidia-driver-daemonset", cluster.namespace), "it to go")
 
 
 def test_only_cluster_admins_may_write_items(cluster):

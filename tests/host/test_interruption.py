@@ -96,6 +96,7 @@ class PretendRuntime:
     def __init__(self, machine, patch):
         self.machine, self.restarts, self.config, self.dies = machine, 0, machine.read(CONFIG), False
         patch.setattr(steps, "listener", lambda *_: 1)
+        patch.setattr(service, "wait_until_serving", lambda *_: None)
         patch.setattr(service, "restart", self.restart)
         patch.setattr(service, "sandbox_problem", lambda *_: "no shim" if "broken" in self.config else None)
 
@@ -135,6 +136,14 @@ def test_the_agent_does_not_restart_the_runtime_again_for_a_config_that_failed(r
     for _ in range(3):
         assert setup.apply(with_snapshotter("zfs"), turn_cdi_on=False)[0].state == "Applied"
     assert runtime.restarts == 3 and "zfs" in runtime.config
+
+
+def test_the_agent_edits_no_config_that_it_cannot_try(running, monkeypatch):
+    lay_out(running.root, FILES)
+    monkeypatch.setattr(service, "_SECONDS_TO_LISTEN", 0)
+    (report,) = Setup(running, unattended=True).apply(with_snapshotter("zfs"), turn_cdi_on=False)
+    assert report.state == "Failed" and "not running" in report.message
+    assert running.read(CONFIG) == FILES[CONFIG]
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "newer Aliquot"), ('{"versi', "damaged")])

@@ -148,6 +148,10 @@ class _Request:
             if not equals:
                 raise InputError(f"--label {given} needs the form KEY=VALUE")
         notes = [problem for problems in results.problems.values() for problem in problems]
+        others = (each for each in documents if each.kind not in (items.KIND, feature_rules.KIND))
+        notes += [
+            f"{each.kind or 'A document with no kind'} in {each.source} is passed over" for each in others
+        ]
         for item in every_item:
             selector = item.spec.nodeconfigselector.items()
             if lacking := [f"{key}={value}" for key, value in selector if labels.get(key) != value]:

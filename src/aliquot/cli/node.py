@@ -17,7 +17,7 @@ from aliquot.core.node_config.objects import read_item_object, selecting
 from aliquot.core.policy import Policy, oldest, read_policy
 from aliquot.core.upgrades.eviction import gpu_pods
 from aliquot.core.upgrades.policy import Eviction, UpgradePolicy, read_driver_policy
-from aliquot.core.upgrades.record import BLANK, POOL_LABEL, Node, Record, node_patch, read_node
+from aliquot.core.upgrades.record import BLANK, POOL_LABEL, Node, Record, State, node_patch, read_node
 from aliquot.core.upgrades.rollout import Situation
 from aliquot.kube import draining
 from aliquot.kube.client import Client
@@ -135,8 +135,11 @@ class _Maintenance:
             node = await self.node()
             if not node.turn:
                 raise AliquotError(f"{self.name} was uncordoned or resumed meanwhile")
-            if (pods := await evict(withdrawn=True)) or node.setup is None or node.setup.turn == node.turn:
+            if (pods := await evict(withdrawn=True)) or node.setup is None:
                 return pods
+            if node.setup.turn == node.turn:
+                outdated = POOL_LABEL in node.labels and node.state == State.REQUIRED
+                return ["the controller is replacing its driver pod"] if outdated else []
             return [f"{holder} holds the driver" for holder in node.setup.holders] or ["its agent is at work"]
 
         await self._update(

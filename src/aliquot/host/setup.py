@@ -20,8 +20,8 @@ _Area = Callable[[Work], list[Step]]
 # Each may need what those before it bring.
 _APPLY: tuple[_Area, ...] = (
     package_steps,
-    argument_steps,
     driver_steps,
+    argument_steps,
     module_steps,
     unit_steps,
     runtime_steps,
@@ -92,7 +92,7 @@ class Setup:
             items,
             reverting=areas == _REVERT,
             may_change_driver=self.may_change_driver,
-            retry_rejected=not self.unattended,
+            unattended=self.unattended,
         )
 
     def _check(self, journal: Journal, items: list[Item], areas: tuple[_Area, ...]) -> list[ItemReport]:

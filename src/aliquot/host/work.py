@@ -33,8 +33,8 @@ class Work:
     packages_to_come: bool = False
     """While checking ahead: programs and units that are missing now may be there in time."""
     may_change_driver: bool = True
-    retry_rejected: bool = True
-    """Whether to restart the runtime on a config that it has failed on before."""
+    unattended: bool = False
+    """Nobody is watching, so the runtime gets no config that is untried or has failed before."""
     warnings: list[str] = field(default_factory=list)
     reboot_reasons: list[str] = field(default_factory=list)
 

@@ -200,6 +200,8 @@ class _Step:
     def by_hand(self) -> Move:
         each, node = self.situation, self.situation.node
         state = State.REQUIRED if each.needs_change else State.DONE if node.state else State.NONE
+        if node.state == State.FAILED:
+            state = State.FAILED  # Looking into a failure must not let the upgrade go on to other nodes.
         if not node.unschedulable:  # Someone has uncordoned it, which ends the maintenance.
             return Move(state, patch=node_patch(node, BLANK, state=state))
         note = f"it is drained by hand, until aliquot node resume {node.name}"

@@ -56,8 +56,13 @@ def restart(machine: Machine, runtime: Runtime) -> None:
         raise HostError(f"restarting {runtime.name} needs systemd, which does not run on this machine")
     elif old is not None:
         os.kill(old, signal.SIGTERM)  # Whatever supervises it starts it again.
+    wait_until_serving(machine, runtime, old)
+
+
+def wait_until_serving(machine: Machine, runtime: Runtime, old: int | None = None) -> None:
+    """`old` is a process that is on its way out."""
     started = last_heard = time.monotonic()
-    problem = "it did not start"
+    problem = "it is not running, and its log says why"
     while (
         time.monotonic() - last_heard < _SECONDS_TO_LISTEN and time.monotonic() - started < _SECONDS_TO_SERVE
     ):

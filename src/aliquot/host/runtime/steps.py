@@ -51,7 +51,7 @@ def runtime_steps(work: Work) -> list[Step]:
     stale = work.item == CDI_ITEM and _runs_without_cdi(machine, runtime)
     if not stale and not any(change.changes_text for change in changes):
         return steps
-    if listener(machine, runtime.socket) is None:
+    if not work.unattended and listener(machine, runtime.socket) is None:
         work.warnings.append(f"{runtime.name} is not running, so the new config is untried")
         return steps
     if runtime.name != "containerd" and not machine.has_systemd():
@@ -59,7 +59,7 @@ def runtime_steps(work: Work) -> list[Step]:
     # With the item, so that any edit of it is a way to ask for another try.
     outcome = digest(repr((work.spec, [change.after for change in changes])))
     rejected, cause = work.journal.rejected.get(work.item.name, ("", ""))
-    if rejected == outcome and not work.retry_rejected:
+    if rejected == outcome and work.unattended:
         raise HostError(cause)
     return [
         Step("", partial(_begin_trial, work, runtime, changes, outcome)),
@@ -111,6 +111,8 @@ def _runs_without_cdi(machine: Machine, runtime: Runtime) -> bool:
 
 
 def _begin_trial(work: Work, runtime: Runtime, changes: list[FileChange], outcome: str) -> None:
+    # One that is only starting must not pass for one that never could start a sandbox.
+    service.wait_until_serving(work.machine, runtime)
     if problem := service.sandbox_problem(work.machine, runtime):
         work.warnings.append(f"{runtime.name} could not start a sandbox even before the change: {problem}")
     texts = {change.path: change.before for change in changes}
