@@ -126,9 +126,7 @@ class Driver:
     async def _read(self) -> Problem | None:
         if not self.nvml.running or time.monotonic() >= self._review_at:
             self._review_at = time.monotonic() + REVIEW_SECONDS
-            files = await asyncio.to_thread(
-                find_driver, self._host, self._settings.sysfs, self._settings.driver_root
-            )
+            files = await self._find_files()
             if files is None:
                 await self._close()
                 return Problem("no NVIDIA driver is installed", _INSTALL)
@@ -140,6 +138,8 @@ class Driver:
             doubtful = self.reading.problems or (self.inventory and self.inventory.lost)
             if replaced or doubtful or not self.nvml.running:
                 await self._open(files)
+                # A driver that was being installed or loaded a moment ago has more files now.
+                self.files = await self._find_files() or files
         assert self.inventory is not None
         uuids = [gpu.uuid for gpu in self.inventory.gpus]
         for prepare in self.before_reading:
@@ -151,6 +151,10 @@ class Driver:
             await self._close()
             return Problem("the driver is loaded and finds no GPU", "look for NVRM lines in the kernel's log")
         return None
+
+    async def _find_files(self) -> DriverFiles | None:
+        settings = self._settings
+        return await asyncio.to_thread(find_driver, self._host, settings.sysfs, settings.driver_root)
 
     async def _open(self, files: DriverFiles) -> None:
         self._environment = self._link_libraries(files)
