@@ -1,5 +1,6 @@
 """The GPUNode kind: what a node's agent reports. It has the node's name, and its CRD comes from here."""
 
+import sys
 from enum import StrEnum
 from typing import Any
 
@@ -92,4 +93,9 @@ class GPUNodeStatus(Model, frozen=True, kw_only=True):
 
 def read_status(gpu_node: dict[str, Any]) -> GPUNodeStatus:
     """The status of a GPUNode object. One whose agent has not reported yet is not ready."""
-    return msgspec.convert({"ready": False, **(gpu_node.get("status") or {})}, GPUNodeStatus)
+    status = msgspec.convert({"ready": False, **(gpu_node.get("status") or {})}, GPUNodeStatus)
+    for gpu in status.gpus:
+        # Every card names every other. One copy of each UUID matters to the controller of a large cluster.
+        for uuid in list(gpu.links):
+            gpu.links[sys.intern(uuid)] = gpu.links.pop(uuid)
+    return status

@@ -10,6 +10,9 @@ import msgspec
 
 from aliquot.core.errors import InputError
 
+Quantity = int | Fraction
+"""An int wherever it can be, which is many times faster."""
+
 
 class _Part(msgspec.Struct, rename="camel", kw_only=True, gc=False):
     """Decodes straight from the API server's JSON, and drops every field that is not named."""
@@ -36,7 +39,7 @@ class Container(_Part):
     restart_policy: str | None = None
     security_context: SecurityContext | None = None
 
-    def asked(self, resource: str) -> Fraction | None:
+    def asked(self, resource: str) -> Quantity | None:
         """The limit, or else the request."""
         text = self.resources.limits.get(resource, self.resources.requests.get(resource))
         return None if text is None else parse_quantity(text)
@@ -100,7 +103,7 @@ class Pod(_Part):
                 yield [*sidecars, container]
         yield [*sidecars, *self.spec.containers]
 
-    def requested(self, resource: str) -> Fraction:
+    def requested(self, resource: str) -> Quantity:
         """How much of a node's `cpu` or `memory` the scheduler sets aside for this pod."""
         overhead = parse_quantity(self.spec.overhead.get(resource, 0))
         if self.spec.resources and resource in self.spec.resources.requests:
@@ -126,10 +129,11 @@ _SCALES = {
 
 
 @lru_cache(maxsize=4096)
-def parse_quantity(text: str | int) -> Fraction:
+def parse_quantity(text: str | int) -> Quantity:
     """Read a Kubernetes quantity: `500m`, `3k`, `16Gi` or `1e3`."""
     match = _QUANTITY.fullmatch(str(text).strip())
     if match is None:
         raise InputError(f"{text!r} is not a quantity: write a number such as 3000 or 16Gi")
     number, suffix = Fraction(match[1]), match[2] or " "
-    return number * (_SCALES.get(suffix) or Fraction(10) ** int(suffix[1:]))
+    value = number * (_SCALES.get(suffix) or Fraction(10) ** int(suffix[1:]))
+    return value.numerator if value.denominator == 1 else value

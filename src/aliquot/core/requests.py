@@ -82,6 +82,9 @@ class Selector:
         return self.accepts_type(model) and (self.largest_mib is None or memory_mib <= self.largest_mib)
 
     def accepts_type(self, model: str) -> bool:
+        if not self.types and not self.not_types:
+            return True
+
         def among(names: tuple[str, ...]) -> bool:
             if self.exact_types:
                 return model in names
@@ -211,7 +214,9 @@ def _whole_number(container: Container, resource: str) -> int | None:
 
 
 def _listed(notes: Mapping[str, str], key: str) -> tuple[str, ...]:
-    return tuple(word for part in notes.get(key, "").split(",") if (word := part.strip()))
+    if key not in notes:
+        return ()
+    return tuple(word for part in notes[key].split(",") if (word := part.strip()))
 
 
 def _boolean(notes: Mapping[str, str], key: str) -> bool:

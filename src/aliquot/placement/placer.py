@@ -89,7 +89,7 @@ class Placer:
         fitting = [rows.fitting(asked) & allowed for _, asked in pod.containers]
         possible = np.ones(len(indexes), bool)
         for cards, (_, asked) in zip(fitting, pod.containers, strict=True):
-            possible &= cards.sum(axis=1) >= asked.gpus
+            possible &= cards @ np.ones(cards.shape[1]) >= asked.gpus
         if not possible.all():
             if not possible.any():
                 return costs

@@ -22,7 +22,7 @@ _CHOOSINESS = 0.05
 # A gap that few pods fit may not be filled in time, even if the right pod exists.
 _WAITING_COST = 0.15
 # The pods that end up on one node need less or more CPU and memory than the mean.
-_APPETITES = np.array([0.8, 1.0, 1.2])
+_APPETITES = np.array([[0.8], [1.0], [1.2]])
 # Enough shapes to tell how often a node turns a pod away, for single-GPU and multi-GPU pods each.
 _SHAPES_COMPARED = 32
 
@@ -46,14 +46,15 @@ class _Forecast:
         )
         room = np.arange(_LEVELS + 1) / _LEVELS
         self.usable = room * arrivals.cumsum(axis=1)
-        self.remainder = _remainders(arrivals)
-        self.on_card = self.remainder + _WAITING_COST * (room - self.usable)
+        self.fillable = room - _remainders(arrivals)
 
         demand = weights * gpus * sizes * fits
         gpus_per_pod = demand.sum(axis=1) + 1e-9
         self.cpu_per_gpu = (fits @ (weights * cpu) + 1e-9) / gpus_per_pod
         self.host_memory_per_gpu = (fits @ (weights * host_memory) + 1e-9) / gpus_per_pod
-        self.scarcity = _scarcity(fleet, [shape.selector for shape in shapes], fits, demand)
+        scarcity = _scarcity(fleet, [shape.selector for shape in shapes], fits, demand)[:, None]
+        # Adding a card's free memory to this gives its waste. Room of a scarce kind is worth keeping.
+        self.on_card = _WAITING_COST * (room - self.usable) - self.fillable - scarcity * room
 
         # A pod that wants most of several cards needs that many idle ones.
         idle_cards = np.where(gpus > 1, gpus * (sizes[1:].min(axis=0, initial=1) > 0.5), 0)
@@ -115,57 +116,50 @@ class LeastWaste:
     def revision(self) -> int:
         """A new forecast voids every remembered cost, so it is drawn only once it may say something new."""
         seen = self._mix.seen
-        if seen >= self._next_revision_at or len(self._fleet.kinds) != len(self._forecast.scarcity):
+        if seen >= self._next_revision_at or len(self._fleet.kinds) != len(self._forecast.on_card):
             self._forecast = _Forecast(self._fleet, self._mix.weights())
             self._revision += 1
             self._next_revision_at = seen + min(1 + seen // 10, 256)
         return self._revision
 
     def card_costs(self, rows: Rows, asked: ContainerRequest, pod: PodRequest) -> Floats:
-        memory = rows.free / rows.total
+        memory, slots = rows.free / rows.total, rows.slots - rows.tenants
         taken = rows.memory_for(asked) / rows.total
-        before = _levels(memory, rows.cores, rows.slots - rows.tenants)
-        after = _levels(memory - taken, rows.cores - asked.cores, rows.slots - rows.tenants - 1)
-        added = self._on_card(rows.kind, memory - taken, after) - self._on_card(rows.kind, memory, before)
+        before = _cells(rows.kind, memory, rows.cores, slots)
+        after = _cells(rows.kind, memory - taken, rows.cores - asked.cores, slots - 1)
+        on_card = self._forecast.on_card
+        added: Floats = on_card.take(after) - on_card.take(before) - taken
         return added.round(6)
 
     def node_costs(self, before: Rows, after: Rows, pod: PodRequest) -> Floats:
         steps: Floats = np.ceil((self._waste(after) - self._waste(before)) / _STEP - 1e-6)
         return steps
 
-    def _on_card(self, kind: Indexes, memory: Floats, levels: Indexes) -> Floats:
-        """Memory without cores or a slot is lost, and a free card of a scarce kind is worth keeping."""
-        forecast, room = self._forecast, levels / _LEVELS
-        waste: Floats = memory - room + forecast.on_card[kind, levels] - forecast.scarcity[kind] * room
-        return waste
-
     def _waste(self, rows: Rows) -> Floats:
-        forecast, kind = self._forecast, rows.kind
+        forecast = self._forecast
         memory = rows.free / rows.total
-        levels = _levels(memory, rows.cores, rows.slots - rows.tenants)
-        cpu, host_memory, idle_cards = forecast.needs
-        idle = (rows.has_all_memory & (rows.tenants == 0)).sum(axis=1)
-        turned_away = (
-            (rows.cpu[:, None] < cpu)
-            | (rows.host_memory[:, None] < host_memory)
-            | (idle[:, None] < idle_cards)
-        ) @ forecast.need_weights
+        cells = _cells(rows.kind, memory, rows.cores, rows.slots - rows.tenants)
+        each_card = np.ones(cells.shape[1])  # a product sums short rows far faster than `sum` does
+        on_cards = (memory + forecast.on_card.take(cells)) @ each_card
 
-        node_kind = kind.max(axis=1)
+        cpu, host_memory, idle_cards = forecast.needs[:, :, None]
+        idle = (rows.has_all_memory & (rows.tenants == 0)) @ each_card
+        lacking = (rows.cpu < cpu) | (rows.host_memory < host_memory) | (idle < idle_cards)
+        out_of_reach = (forecast.need_weights @ lacking) * (forecast.usable.take(cells) @ each_card)
+
+        kind = rows.kind[np.arange(len(cells)), rows.free.argmax(axis=1)]
         fed = np.minimum(
-            rows.cpu / forecast.cpu_per_gpu[node_kind],
-            rows.host_memory / forecast.host_memory_per_gpu[node_kind],
-        ).clip(min=0)
-        fillable = (levels / _LEVELS - forecast.remainder[kind, levels]).sum(axis=1)
-        starved = np.maximum(fillable - _APPETITES[:, None] * fed, 0).mean(axis=0)
+            rows.cpu / forecast.cpu_per_gpu[kind], rows.host_memory / forecast.host_memory_per_gpu[kind]
+        )
+        fillable = forecast.fillable.take(cells) @ each_card
+        starved = np.maximum(fillable - _APPETITES * np.maximum(fed, 0), 0).sum(axis=0) / len(_APPETITES)
 
-        on_cards = self._on_card(kind, memory, levels).sum(axis=1)
-        waste: Floats = on_cards + starved + turned_away * forecast.usable[kind, levels].sum(axis=1)
+        waste: Floats = on_cards + out_of_reach + starved
         return waste
 
 
-def _levels(memory: Floats, cores: Floats, slots: Floats) -> Indexes:
-    """A card has as much room as it has of whatever runs out first."""
-    room = np.maximum(np.minimum(memory, cores / 100), 0) * (slots > 0)
-    levels: Indexes = (room * _LEVELS + 1e-6).astype(np.intp)
-    return levels
+def _cells(kind: Indexes, memory: Floats, cores: Floats, slots: Floats) -> Indexes:
+    """Each card's place in the forecast's tables. It has as much room as of whatever runs out first."""
+    room = np.maximum(np.minimum(memory * _LEVELS, cores * (_LEVELS / 100)), 0) * (slots > 0)
+    cells: Indexes = kind * (_LEVELS + 1) + (room + 1e-6).astype(np.intp)
+    return cells
