@@ -223,9 +223,7 @@ async def measure_memory(nodes=5000, pods=50_000):
                 line.split(":") for line in Path(f"/proc/{controller.pid}/status").read_text().splitlines()
             )
             now, peak = (int(status[key].split()[0]) / 1024 for key in ("VmRSS", "VmHWM"))
-            print(
-                f"{nodes} nodes of {CARDS} cards, {pods} GPU pods: {now:.0f} MiB resident, at most {peak:.0f} MiB"
-            )
+            print(f"{nodes} nodes of {CARDS} cards, {pods} GPU pods: {now:.0f} MiB, peak {peak:.0f} MiB")
         finally:
             controller.kill()
             await controller.wait()

@@ -21,6 +21,10 @@ KINDS: dict[str, str] = {
     "NodeConfigItem": "aliquot.core.node_config.reading:explain",
     # Cluster settings
     # Workloads
+    **dict.fromkeys(
+        ("Pod", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"),
+        "aliquot.controller.webhook.workloads:explain",
+    ),
 }
 
 

@@ -23,6 +23,8 @@ COMMANDS: tuple[str, ...] = (
     "host",
     # Clusters
     "node",
+    "status",
+    "why",
     "replay",
     # Services
     "agent",

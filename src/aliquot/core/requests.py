@@ -149,6 +149,24 @@ def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None
     )
 
 
+def describe_request(request: PodRequest) -> list[str]:
+    """One sentence for each container that asks for GPUs."""
+    sentences = []
+    for name, asked in request.containers:
+        if request.bare:
+            share = f"{asked.gpus} {GPUS}, which on a fractional node means whole cards"
+        else:
+            memory = (
+                f"{asked.memory_mib} MiB" if asked.memory_mib else f"{asked.memory_percent}% of the memory"
+            )
+            cores = (
+                f" and {'at least' if asked.burst else 'at most'} {asked.cores} cores" if asked.cores else ""
+            )
+            share = f"{memory}{cores} on {'one GPU' if asked.gpus == 1 else f'each of {asked.gpus} GPUs'}"
+        sentences.append(f"Container {name} asks for {share}.")
+    return sentences
+
+
 def host_request(pod: Pod) -> tuple[int, int]:
     """Thousandths of a CPU, and MiB of the node's own memory."""
     return math.ceil(pod.requested("cpu") * 1000), math.ceil(pod.requested("memory") / MIB)

@@ -20,12 +20,21 @@ class Granter:
     def __init__(self, books: Books, client: Client, events: Events, leading: Callable[[], bool]) -> None:
         self._books, self._client, self._events, self._leading = books, client, events, leading
         self._writing: set[str] = set()
+        self.binds = dict.fromkeys(("bound", "no_room", "failed"), 0)
         self.settler = Reconciler("settling the grant of", self._settle)
         self.adopter = Reconciler("granting on", self._adopt, workers=4)
         books.listeners.append(self._wake_adopter)
 
     async def bind(self, pod: PodRecord, node: str) -> None:
         """Raises NoRoom or KubeError. The cards are booked before the first await."""
+        try:
+            await self._bind(pod, node)
+        except (NoRoom, KubeError) as error:
+            self.binds["no_room" if isinstance(error, NoRoom) else "failed"] += 1
+            raise
+        self.binds["bound"] += 1
+
+    async def _bind(self, pod: PodRecord, node: str) -> None:
         if pod.request is None or (pod.request.bare and self._books.fleet.get(node) is None):
             await self._client.bind(pod.namespace, pod.name, pod.uid, node, {})
         else:

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from aliquot.controller.context import Context
 from aliquot.controller.scheduling.extender import Extender
+from aliquot.controller.scheduling.metrics import expose
 from aliquot.controller.scheduling.term import Term
 from aliquot.controller.settings import SCHEDULER_NAME, SchedulingSettings, read_settings
 from aliquot.core.errors import AliquotError
@@ -21,6 +22,7 @@ from aliquot.core.gpunode import GPUNodeStatus
 from aliquot.kube.client import Selection
 from aliquot.kube.informer import Informer
 from aliquot.kube.kinds import LEASES, Object
+from aliquot.monitor.exposition import CONTENT_TYPE
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,10 @@ class Scheduling:
                 return self.term
         raise AliquotError("Aliquot's controller is still reading the cluster's pods")
 
+    async def metrics(self, _: web.Request) -> web.Response:
+        term = self.term if self.term and self.term.ready.is_set() else None
+        return web.Response(body=await expose(term), headers={"Content-Type": CONTENT_TYPE})
+
     async def serve_extender(self) -> None:
         app = Extender(self._context.client, self.current_term).application()
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
@@ -99,6 +105,7 @@ def _holder_and_time(lease: Object) -> tuple[str, str]:
 
 def install(context: Context) -> None:
     settings = read_settings()
+    scheduling = Scheduling(context, settings)
+    context.app.add_routes([web.get("/metrics", scheduling.metrics)])
     if settings.enabled:
-        scheduling = Scheduling(context, settings)
         context.always += [scheduling.lease.run, scheduling.follow_lease, scheduling.serve_extender]

@@ -15,6 +15,7 @@ from aliquot.controller.scheduling import choices
 from aliquot.controller.scheduling.books import Books, OverQuota
 from aliquot.controller.scheduling.records import PodRecord
 from aliquot.controller.scheduling.waiting import Waiter, WaitingRoom
+from aliquot.core.selectors import selects
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.errors import Conflict
 from aliquot.kube.events import Events
@@ -52,21 +53,8 @@ class Budgets:
                 key_of(budget)
                 for budget in self._budgets
                 if budget["metadata"]["namespace"] == metadata["namespace"]
-                and _selects(budget["spec"].get("selector"), metadata.get("labels", {}))
+                and selects(budget["spec"].get("selector"), metadata.get("labels", {}))
             )
-
-
-def _selects(selector: Object | None, labels: dict[str, str]) -> bool:
-    def holds(term: Object) -> bool:
-        if term["operator"] in ("In", "NotIn"):
-            return (labels.get(term["key"]) in term["values"]) == bool(term["operator"] == "In")
-        return (term["key"] in labels) == bool(term["operator"] == "Exists")
-
-    return (
-        selector is not None
-        and selector.get("matchLabels", {}).items() <= labels.items()
-        and all(map(holds, selector.get("matchExpressions", ())))
-    )
 
 
 def plan_on(
@@ -108,6 +96,7 @@ class Preemptor:
         self._evicted: dict[str, set[str]] = {}
         """By the UID of the pod that they made way for. The watch may not show them leaving yet."""
         self._free_since: dict[str, float] = {}
+        self.evictions = 0
         self.reconciler = Reconciler("making room for pod", self._reconcile)
 
     def consider(self, pod: PodRecord) -> None:
@@ -185,6 +174,7 @@ class Preemptor:
             await self._client.evict(victim.namespace, victim.name, victim.uid)
         except Conflict:  # a namesake has replaced it
             return
+        self.evictions += 1
         self._evicted.setdefault(pod.uid, set()).add(victim.uid)
         # The victim's owner may not be allowed to see the other pod, so it goes by its UID.
         message = f"Evicted from {victim.node} to free a GPU for pod {pod.uid}, of priority {pod.priority}"

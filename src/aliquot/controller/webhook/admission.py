@@ -41,12 +41,14 @@ class Offered:
 
 @dataclass
 class Verdict:
+    request: PodRequest | None = None
     patch: list[Object] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def admit(manifest: Object, settings: SchedulingSettings, offered: Offered, quota: Amount) -> Verdict:
     """Raises InputError, whose text names the fix, for a pod that could never run as it is written."""
+    read_pod(manifest)  # the webhook is called before the API server has checked the pod
     edited = copy.deepcopy(manifest)
     containers = {
         f"/spec/{key}/{index}": container
@@ -61,10 +63,10 @@ def admit(manifest: Object, settings: SchedulingSettings, offered: Offered, quot
         return Verdict()
     _check(pod, request, settings, quota)
 
-    verdict = Verdict(warnings=list(_warnings(pod, request, offered)))
+    verdict = Verdict(request, warnings=list(_warnings(pod, request, offered)))
     asked = dict(request.containers)
     for (path, container), before in zip(containers.items(), _containers_of(manifest), strict=True):
-        if container["name"] in asked:
+        if container.get("name") in asked:
             _normalise(container["resources"], asked[container["name"]])
         if container.get("resources") != before.get("resources"):
             verdict.patch.append({"op": "add", "path": f"{path}/resources", "value": container["resources"]})
@@ -87,12 +89,12 @@ def _rename_resources(container: Object, settings: SchedulingSettings, offered: 
             if name in settings.resource_aliases:
                 meant = {settings.resource_aliases[name]: amounts[name]}
             elif match := _NOS_SLICE.fullmatch(name):
-                meant = _slice(container["name"], name, int(match[1]), amounts[name])
+                meant = _slice(container.get("name", ""), name, int(match[1]), amounts[name])
             else:
                 continue
             if twice := meant.keys() & amounts.keys():
                 raise InputError(
-                    f"container {container['name']!r} has {name}, which sets {min(twice)} once more: keep one"
+                    f"container {container.get('name')!r} has {name}, which sets {min(twice)} again: keep one"
                 )
             del amounts[name]
             amounts.update(meant)

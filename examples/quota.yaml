@@ -1,0 +1,9 @@
+# At most 24 GiB of GPU memory and one and a half GPUs' time for a namespace, summed over all its GPUs.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpu-shares
+spec:
+  hard:
+    limits.nvidia.com/gpumem: 24Gi
+    limits.nvidia.com/gpucores: 150

@@ -1,0 +1,77 @@
+"""`aliquot status`."""
+
+import asyncio
+
+import click
+
+from aliquot.cli.clusters import cluster_options, print_json
+from aliquot.controller.survey.overview import GPUOverview, NodeOverview, Overview, overview
+from aliquot.controller.survey.reading import read_cluster
+from aliquot.core.gpunode import Offer
+from aliquot.kube.client import Client
+
+_WAITING_LISTED = 10
+
+
+@click.command("status")
+@cluster_options
+def command(kubeconfig: str | None, context: str | None, as_json: bool) -> None:
+    """Show the cluster's GPUs: how each is offered, who holds it and what is free."""
+
+    async def read() -> Overview:
+        async with Client(kubeconfig=kubeconfig, context=context) as client:
+            return overview(await read_cluster(client))
+
+    cluster = asyncio.run(read())
+    if as_json:
+        print_json(cluster)
+        return
+    for node in cluster.nodes:
+        _print_node(node)
+    gpus = [gpu for node in cluster.nodes for gpu in node.gpus]
+    total = f"{len(gpus)} GPU(s) on {len(cluster.nodes)} node(s)."
+    if share := cluster.largest_share:
+        total += f" Largest share that fits: {share.memory_mib} MiB and {share.cores} cores."
+    elif any(gpu.offer == Offer.FRACTIONAL for gpu in gpus):
+        total += " No card has room for another share."
+    click.echo(total)
+    if cluster.waiting:
+        click.secho(f"{len(cluster.waiting)} pod(s) wait. For the reason, run aliquot why POD:", fg="yellow")
+        for pod in cluster.waiting[:_WAITING_LISTED]:
+            click.echo(f"  {pod}")
+        if len(cluster.waiting) > _WAITING_LISTED:
+            click.echo(f"  and {len(cluster.waiting) - _WAITING_LISTED} more")
+
+
+def _print_node(node: NodeOverview) -> None:
+    state = (
+        click.style("ready", fg="green")
+        if node.ready
+        else click.style(f"not ready: {node.summary}", fg="red")
+    )
+    facts = [state, *(["cordoned"] if node.cordoned else [])]
+    facts += [
+        f"{max(each.offered - each.taken, 0)} of {each.offered} {each.resource} free"
+        for each in node.resources
+    ]
+    click.echo(f"{click.style(node.name, bold=True)}  {', '.join(facts)}")
+    for gpu in node.gpus:
+        _print_gpu(gpu)
+    click.echo()
+
+
+def _print_gpu(gpu: GPUOverview) -> None:
+    facts = [f"{gpu.memory_mib} MiB" if gpu.memory_mib else "", gpu.offer]
+    if gpu.offer in (Offer.TIME_SLICING, Offer.MPS):
+        facts[-1] += f" x{gpu.replicas}"
+    if gpu.granted_mib is not None and not gpu.problem:
+        facts.append(f"free: {gpu.room.memory_mib} MiB, {gpu.room.cores} cores" if gpu.room else "full")
+    click.echo(f"  GPU {gpu.index}  {gpu.model}  {'  '.join(filter(None, facts))}")
+    if gpu.problem:
+        click.secho(f"    takes no new pod: {gpu.problem}", fg="red")
+    for tenant in gpu.tenants:
+        cores = f"{tenant.cores:3} cores" if tenant.cores else " " * 9
+        leaving = " (terminating)" if tenant.terminating else ""
+        click.echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{tenant.container}]{leaving}")
+    if gpu.ungranted_mib:
+        click.secho(f"    {gpu.ungranted_mib:6} MiB {'':9}  used outside any grant", fg="yellow")

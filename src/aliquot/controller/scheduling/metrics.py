@@ -1,0 +1,86 @@
+"""What is booked, for Prometheus, under the names that HAMi's scheduler uses."""
+
+import asyncio
+
+from aliquot.controller.scheduling.books import Books
+from aliquot.controller.scheduling.records import Amount, tightest
+from aliquot.controller.scheduling.term import Term
+from aliquot.core.quantities import MIB
+from aliquot.core.requests import CORES, MEMORY
+from aliquot.monitor.exposition import Exposition, Metric, labels
+from aliquot.placement.nodes import Node
+
+LEADING = Metric("aliquot_scheduler_leading", "1 on the replica that keeps the books.")
+WAITING = Metric("aliquot_scheduler_waiting_pods", "Pods that found no room on any card.")
+BINDS = Metric("aliquot_scheduler_binds_total", "Attempts to bind a pod, by result.", "counter")
+EVICTIONS = Metric("aliquot_scheduler_evictions_total", "Pods evicted for more important ones.", "counter")
+
+MEMORY_LIMIT = Metric("hami_gpu_memory_limit_bytes", "Memory of the card that can be granted.")
+CORE_LIMIT = Metric("hami_gpu_core_limit_ratio", "Cores of the card that can be granted, 0 to 100.")
+MEMORY_GRANTED = Metric("hami_gpu_memory_allocated_bytes", "Memory granted on the card.")
+CORES_GRANTED = Metric("hami_gpu_core_allocated_ratio", "Cores granted on the card, 0 to 100.")
+TENANTS = Metric("hami_gpu_shared_count", "Containers that hold a share of the card.")
+OVERVIEW = Metric("hami_node_gpu_overview", "Memory granted on the card in bytes, with its other figures.")
+MEMORY_PART = Metric("hami_node_gpu_memory_allocated_ratio", "Part of the card's memory granted, 0 to 1.")
+SHARE_MEMORY = Metric("hami_vgpu_memory_allocated_bytes", "Memory granted to the container on the card.")
+SHARE_CORES = Metric(
+    "hami_vgpu_core_allocated_ratio", "Cores granted to the container on the card, 0 to 100."
+)
+QUOTA_USED = Metric("hami_resource_quota_used", "MiB or cores granted in the namespace.")
+QUOTA_LIMIT = Metric("hami_resource_quota_limit", "MiB or cores that the namespace may be granted.")
+
+_ZONE = labels(zone="vGPU")
+
+
+async def expose(term: Term | None) -> bytes:
+    page = Exposition()
+    page.add(LEADING, "", term is not None)
+    if term:
+        books = term.books
+        page.add(WAITING, "", len(term.room.waiters))
+        page.add(EVICTIONS, "", term.preemptor.evictions)
+        for result, count in term.granter.binds.items():
+            page.add(BINDS, labels(result=result), count)
+        for namespace, quotas in books.quotas.items():
+            used = books.charged.get(namespace, Amount())
+            for resource, taken, limit in zip((MEMORY, CORES), used, tightest(quotas.values()), strict=True):
+                if limit != float("inf"):
+                    quota = f"{_ZONE},{labels(namespace=namespace, quota_name=resource)}"
+                    page.add(QUOTA_USED, f"{quota},{labels(limit=limit)}", taken)
+                    page.add(QUOTA_LIMIT, quota, limit)
+        for node in list(books.fleet):
+            if node.name in books.gpus:
+                _add_node(page, books, node)
+            await asyncio.sleep(0)  # a scrape of thousands of nodes must not hold up scheduling
+    return page.encode()
+
+
+def _add_node(page: Exposition, books: Books, node: Node) -> None:
+    indexes = {gpu.uuid: gpu.index for gpu in books.gpus[node.name].gpus}
+    for card in node.cards:
+        memory, cores, tenants = card.booked
+        identity = labels(
+            device_uuid=card.uuid, device_index=indexes.get(card.uuid, ""), device_type=card.model
+        )
+        device = f"{_ZONE},{labels(node=node.name)},{identity}"
+        page.add(MEMORY_LIMIT, device, card.memory_mib * MIB)
+        page.add(CORE_LIMIT, device, 100)
+        page.add(MEMORY_GRANTED, f"{device},{labels(device_cores=cores)}", memory * MIB)
+        page.add(CORES_GRANTED, device, cores)
+        page.add(TENANTS, device, tenants)
+        page.add(
+            OVERVIEW,
+            f"{device},{labels(device_cores=cores, device_memory_limit=card.memory_mib)}",
+            memory * MIB,
+        )
+        page.add(MEMORY_PART, device, memory / card.memory_mib)
+    for pod in books.pods_on(node.name):
+        # Stages name the init containers and then the others, which is the order that HAMi counts in.
+        positions = list(dict.fromkeys(name for stage in pod.stages for name in stage))
+        for name, gpus in (pod.granted or {}).items():
+            container = labels(namespace=pod.namespace, node=node.name, pod=pod.name)
+            container += f",{labels(container_index=positions.index(name) if name in positions else name)}"
+            for gpu in gpus:
+                share = f"{_ZONE},{container},{labels(device_uuid=gpu.uuid)}"
+                page.add(SHARE_MEMORY, share, gpu.memory_mib * MIB)
+                page.add(SHARE_CORES, share, gpu.cores)

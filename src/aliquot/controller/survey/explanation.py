@@ -1,0 +1,174 @@
+"""Why a pod waits, node by node."""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from aliquot.controller.scheduling import choices
+from aliquot.controller.scheduling.books import OverQuota, about_one_node
+from aliquot.controller.scheduling.records import PodRecord, record_pod
+from aliquot.controller.settings import SCHEDULER_NAME
+from aliquot.controller.survey.overview import counted, gpu_resources, room_on
+from aliquot.controller.survey.reading import Survey
+from aliquot.core.errors import InputError
+from aliquot.core.pods import Pod, read_pod
+from aliquot.core.requests import SHARE_RESOURCES, PodRequest, describe_request
+from aliquot.core.selectors import selects, tolerates
+from aliquot.kube.kinds import Object
+from aliquot.placement.nodes import Node
+
+
+class NodeVerdict(msgspec.Struct):
+    node: str
+    fits: bool
+    reasons: list[str]
+    would_fit: str
+    """What the node could take instead, where its cards are the trouble."""
+
+
+class Explanation(msgspec.Struct):
+    pod: str
+    waiting: bool
+    summary: str
+    asks: list[str] = []
+    notes: list[str] = []
+    nodes: list[NodeVerdict] = []
+
+
+def explain(survey: Survey, manifest: Object) -> Explanation:
+    pod = read_pod(manifest)
+    record = record_pod(pod, survey.defaults)
+    found = Explanation(record.key, waiting=pod.status.phase == "Pending", summary="")
+    found.asks = describe_request(record.request) if record.request else []
+    if not found.waiting:
+        found.summary = f"is not waiting: it is {pod.status.phase}" + (
+            f" on {record.node}" if record.node else ""
+        )
+        found.notes = [*_grants(record), *filter(None, [manifest["status"].get("message")])]
+        return found
+    found.notes = [*_grants(record), *_notes(survey, manifest, pod, record)]
+    if record.node and not (record.awaits_grant and survey.books.fleet.get(record.node)):
+        found.summary = f"is placed on {record.node}, and has not started yet"
+    elif record.node:
+        found.summary = f"was put on {record.node} by another scheduler, and waits there for a grant"
+        found.nodes = [_verdict(record.node, [], survey, pod, record)]
+    elif not gpu_resources(pod):
+        found.summary = "asks for no GPU, so something else holds it up"
+    else:
+        found.nodes = [
+            _verdict(name, list(_node_obstacles(survey, name, manifest["spec"], record)), survey, pod, record)
+            for name in sorted(survey.books.gpus.keys() & survey.nodes.keys())
+        ]
+        fitting = sum(verdict.fits for verdict in found.nodes)
+        found.summary = (
+            f"has room on {fitting} node(s), and has not been placed yet" if fitting else "fits no node"
+        )
+    return found
+
+
+def _grants(record: PodRecord) -> Iterator[str]:
+    for container, shares in (record.granted or {}).items():
+        for share in shares:
+            yield f"Container {container} has {share.memory_mib} MiB and {share.cores} cores of {share.uuid}."
+
+
+def _notes(survey: Survey, manifest: Object, pod: Pod, record: PodRecord) -> Iterator[str]:
+    status = manifest["status"]
+    try:
+        record_pod(pod, survey.defaults, strict=True)
+    except InputError as error:
+        yield f"Its request is faulty: {error}."
+    if gates := manifest["spec"].get("schedulingGates"):
+        yield f"It is held by the scheduling gate {gates[0]['name']}."
+    if record.request and not record.request.bare and not record.node:
+        if pod.spec.scheduler_name != SCHEDULER_NAME:
+            yield f"Its scheduler is {pod.spec.scheduler_name}, which does not see single cards."
+        if not any(survey.books.fleet):
+            yield "No node offers fractional GPUs: set the chart's sharing.mode=fractional."
+    if record.request and not record.granted:
+        try:
+            survey.books.affordable(record)
+        except OverQuota:
+            yield f"Pods in {record.namespace} have to end, or its ResourceQuota has to be raised."
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition.get("message"):
+            said = re.split(" no new claims| preemption:", condition["message"])[0]
+            yield f"The scheduler last said: {said}"
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if waiting := container["state"].get("waiting"):
+            yield f"Container {container['name']}: {waiting.get('message') or waiting.get('reason')}"
+
+
+def _node_obstacles(survey: Survey, name: str, spec: Object, record: PodRecord) -> Iterator[str]:
+    """The commonest of the scheduler's own rules. Volumes and affinity between pods are left to it."""
+    node = survey.nodes[name]
+    labels = node["metadata"].get("labels", {})
+    for key, value in spec.get("nodeSelector", {}).items():
+        if labels.get(key) != value:
+            yield f"the node lacks the label {key}={value}"
+    required = (
+        spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    )
+    if required and not any(
+        selects(term, labels)
+        and selects({"matchExpressions": term.get("matchFields", ())}, {"metadata.name": name})
+        for term in required["nodeSelectorTerms"]
+    ):
+        yield "the node does not match the pod's node affinity"
+    for taint in node.get("spec", {}).get("taints", ()):
+        tolerated = any(tolerates(toleration, taint) for toleration in spec.get("tolerations", ()))
+        if taint["effect"] != "PreferNoSchedule" and not tolerated:
+            cordoned = taint["key"] == "node.kubernetes.io/unschedulable"
+            yield (
+                "the node is cordoned" if cordoned else f"the pod does not tolerate the taint {taint['key']}"
+            )
+    allocatable, others = survey.books.nodes[name], survey.books.pods_on(name)
+    cpu = max(allocatable.cpu_milli - sum(pod.cpu_milli for pod in others), 0)
+    memory = max(allocatable.host_memory_mib - sum(pod.host_memory_mib for pod in others), 0)
+    if record.cpu_milli > cpu:
+        yield f"the node has {cpu / 1000:g} CPUs left, and the pod asks for {record.cpu_milli / 1000:g}"
+    if record.host_memory_mib > memory:
+        yield f"the node has {memory} MiB of host memory left, and the pod asks for {record.host_memory_mib}"
+
+
+def _verdict(name: str, reasons: list[str], survey: Survey, pod: Pod, record: PodRecord) -> NodeVerdict:
+    books, would_fit = survey.books, ""
+    node = books.fleet.get(name)
+    if not books.gpus[name].ready:
+        reasons.append(f"the node is not ready: {books.gpus[name].summary}")
+    elif record.request and not choices.fitting(books, record, [name]):
+        reasons.append(about_one_node(choices.reasons(books, record, [name])[name]))
+        would_fit = _would_fit(node, record.request) if node else ""
+    elif not record.node:
+        for resource in sorted(gpu_resources(pod) - set(SHARE_RESOURCES)):
+            have, wanted = counted(survey, name, resource), pod.requested(resource)
+            if wanted > have.offered - have.taken:
+                reasons.append(_too_few(survey, name, resource, have.offered, have.taken, int(wanted)))
+    return NodeVerdict(name, not reasons, reasons, would_fit)
+
+
+def _too_few(survey: Survey, name: str, resource: str, offered: int, taken: int, wanted: int) -> str:
+    if offered:
+        return (
+            f"{max(offered - taken, 0)} of its {offered} {resource} are free, and the pod asks for {wanted}"
+        )
+    others = sorted({gpu.resource for gpu in survey.books.gpus[name].gpus} - {resource, ""})
+    return f"the node offers no {resource}" + (f", only {', '.join(others)}" if others else "")
+
+
+def _would_fit(node: Node, request: PodRequest) -> str:
+    selector = request.selector
+    accepted = [
+        card for card in node.cards if selector.accepts_type(card.model) and selector.accepts_uuid(card.uuid)
+    ]
+    if not accepted:
+        return f"a pod that accepts {' or '.join(sorted({card.model for card in node.cards}))}"
+    rooms = sorted(filter(None, map(room_on, accepted)), reverse=True)
+    rooms = rooms[: max(asked.gpus for _, asked in request.containers)]
+    if not rooms:
+        return ""
+    memory, cores = min(room.memory_mib for room in rooms), min(room.cores for room in rooms)
+    return f"up to {memory} MiB and {cores} cores" + (
+        f" on each of {len(rooms)} GPUs" if len(rooms) > 1 else ""
+    )

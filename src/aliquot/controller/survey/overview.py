@@ -1,0 +1,143 @@
+"""The cluster's GPUs, who holds them, and what is left."""
+
+import msgspec
+
+from aliquot.controller.scheduling.records import PodRecord
+from aliquot.controller.survey.reading import Survey
+from aliquot.core.gpunode import OfferedGPU
+from aliquot.core.pod_grants import Holding
+from aliquot.core.pods import Pod, parse_quantity
+from aliquot.placement.nodes import Card
+
+
+class Room(msgspec.Struct, frozen=True, order=True):
+    """The largest share that one card can still take."""
+
+    memory_mib: int
+    cores: int
+
+
+class Tenant(msgspec.Struct):
+    pod: str
+    container: str
+    memory_mib: int
+    cores: int
+    terminating: bool
+
+
+class GPUOverview(msgspec.Struct):
+    index: int
+    uuid: str
+    model: str
+    offer: str
+    resource: str
+    replicas: int
+    memory_mib: int | None
+    ungranted_mib: int
+    problem: str
+    """Why it takes no new pod."""
+    granted_mib: int | None
+    """None unless it is fractional, as is `granted_cores`."""
+    granted_cores: int | None
+    room: Room | None
+    tenants: list[Tenant]
+
+
+class Counted(msgspec.Struct):
+    """A resource of which the kubelet hands out whole units."""
+
+    resource: str
+    offered: int
+    taken: int
+
+
+class NodeOverview(msgspec.Struct):
+    name: str
+    ready: bool
+    cordoned: bool
+    summary: str
+    gpus: list[GPUOverview]
+    resources: list[Counted]
+    largest_share: Room | None
+
+
+class Overview(msgspec.Struct):
+    nodes: list[NodeOverview]
+    largest_share: Room | None
+    waiting: list[str]
+
+
+def room_on(card: Card) -> Room | None:
+    if card.closed or card.booked.tenants >= card.slots or card.booked.cores >= 100 or not card.free_mib:
+        return None
+    # All of the cores can be had only on an idle card.
+    return Room(card.free_mib, min(100 - card.booked.cores, 99 if card.booked.tenants else 100))
+
+
+def counted(survey: Survey, node: str, resource: str) -> Counted:
+    offered = survey.nodes.get(node, {}).get("status", {}).get("allocatable", {}).get(resource, 0)
+    taken = sum(pod.requested(resource) for pod in survey.pods[node])
+    return Counted(resource, int(parse_quantity(offered)), int(taken))
+
+
+def gpu_resources(pod: Pod) -> set[str]:
+    names = (name for container in pod.all_containers for name in container.resources.limits)
+    return {name for name in names if name.startswith("nvidia.com/")}
+
+
+def overview(survey: Survey) -> Overview:
+    nodes = [_node(survey, name) for name in sorted(survey.books.gpus)]
+    unplaced = [pod.metadata for pod in survey.pods[""] if gpu_resources(pod)]
+    ungranted = (
+        pod
+        for node, pods in survey.books.awaiting.items()
+        if survey.books.fleet.get(node)
+        for pod in pods.values()
+    )
+    return Overview(
+        nodes,
+        max((node.largest_share for node in nodes if node.largest_share and not node.cordoned), default=None),
+        sorted([*(f"{pod.namespace}/{pod.name}" for pod in unplaced), *(pod.key for pod in ungranted)]),
+    )
+
+
+def _node(survey: Survey, name: str) -> NodeOverview:
+    status, placed = survey.books.gpus[name], survey.books.fleet.get(name)
+    cards = {card.uuid: card for card in placed.cards} if placed else {}
+    pods = sorted(survey.books.pods_on(name), key=lambda pod: pod.key)
+    gpus = [_gpu(gpu, cards.get(gpu.uuid), pods) for gpu in status.gpus]
+    resources = sorted({gpu.resource for gpu in status.gpus if gpu.resource and gpu.uuid not in cards})
+    return NodeOverview(
+        name=name,
+        ready=status.ready,
+        cordoned=survey.nodes.get(name, {}).get("spec", {}).get("unschedulable", False),
+        summary=status.summary,
+        gpus=gpus,
+        resources=[counted(survey, name, resource) for resource in resources],
+        largest_share=max((gpu.room for gpu in gpus if gpu.room), default=None),
+    )
+
+
+def _gpu(gpu: OfferedGPU, card: Card | None, pods: list[PodRecord]) -> GPUOverview:
+    booked = card.booked if card else Holding()
+    return GPUOverview(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        model=gpu.model,
+        offer=gpu.offer,
+        resource=gpu.resource,
+        replicas=gpu.replicas,
+        memory_mib=gpu.memory_mib,
+        ungranted_mib=gpu.ungranted_mib,
+        problem=gpu.problem or (card.closed if card else "" if gpu.healthy else "unhealthy"),
+        granted_mib=booked.memory_mib if card else None,
+        granted_cores=booked.cores if card else None,
+        room=room_on(card) if card else None,
+        tenants=[
+            Tenant(pod.key, container, share.memory_mib, share.cores, pod.terminating)
+            for pod in pods
+            for container, shares in (pod.granted or {}).items()
+            for share in shares
+            if share.uuid == gpu.uuid
+        ],
+    )

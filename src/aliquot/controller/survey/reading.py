@@ -1,0 +1,74 @@
+"""Reading the cluster once."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from aliquot.controller.scheduling.books import Books
+from aliquot.controller.scheduling.records import record_node, record_pod, record_quota
+from aliquot.controller.settings import VARIABLE, SchedulingSettings
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpunode import read_status
+from aliquot.core.pods import Pod, read_pod
+from aliquot.core.requests import Defaults
+from aliquot.kube.client import Client, Selection
+from aliquot.kube.errors import Forbidden, NotFound
+from aliquot.kube.kinds import DEPLOYMENTS, GPU_NODES, NODES, PODS, RESOURCE_QUOTAS, Object, key_of
+
+
+@dataclass
+class Survey:
+    books: Books
+    defaults: Defaults = field(default_factory=Defaults)
+    nodes: dict[str, Object] = field(default_factory=dict)
+    pods: dict[str, list[Pod]] = field(default_factory=lambda: defaultdict(list))
+    """Those that have not ended, by node. The ones without a node are under the empty name."""
+
+    def add_node(self, node: Object) -> None:
+        self.nodes[key_of(node)] = node
+        self.books.see_node(key_of(node), None, record_node(node))
+
+    def add_pod(self, manifest: Object) -> None:
+        pod = read_pod(manifest)
+        self.pods[pod.spec.node_name].append(pod)
+        if pod.spec.node_name:
+            self.books.see_pod(key_of(manifest), None, record_pod(pod, self.defaults))
+
+
+async def read_cluster(client: Client) -> Survey:
+    settings = await _installed_settings(client)
+    survey = Survey(Books(settings), settings.request_defaults)
+    try:
+        for gpu_node in await client.list(GPU_NODES):
+            survey.books.see_gpus(key_of(gpu_node), None, read_status(gpu_node))
+        for node in await client.list(NODES):
+            survey.add_node(node)
+        for quota in await client.list(RESOURCE_QUOTAS):
+            survey.books.see_quota(key_of(quota), None, record_quota(quota))
+        async for page in client.pages(
+            PODS, Selection(fields="status.phase!=Succeeded,status.phase!=Failed")
+        ):
+            for pod in page["items"]:
+                survey.add_pod(pod)
+    except NotFound as error:
+        raise AliquotError(f"Aliquot is not installed in the cluster at {client.server}") from error
+    except Forbidden as error:
+        raise AliquotError(
+            f"{error}. This takes the right to list nodes, gpunodes, pods and resourcequotas cluster-wide; "
+            "without it, kubectl describe pod gives the scheduler's reasons"
+        ) from error
+    return survey
+
+
+async def _installed_settings(client: Client) -> SchedulingSettings:
+    """The chart's defaults complete a pod's request. Whoever may not read them gets the usual ones."""
+    with suppress(Forbidden, msgspec.DecodeError):
+        for controller in await client.list(
+            DEPLOYMENTS, Selection(fields="metadata.name=aliquot-controller")
+        ):
+            for container in read_pod(controller["spec"]["template"]).spec.containers:
+                if text := container.variable(VARIABLE):
+                    return msgspec.json.decode(text, type=SchedulingSettings)
+    return SchedulingSettings()
