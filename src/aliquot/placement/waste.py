@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from aliquot.core.requests import ContainerRequest, PodRequest, Selector
-from aliquot.placement.fleet import Fleet, Floats, Indexes, Rows
+from aliquot.placement.fleet import Flags, Fleet, Floats, Indexes, Rows
 from aliquot.placement.mix import Mix, Shape
 
 # A card's room is counted in percent.
@@ -23,6 +23,8 @@ _CHOOSINESS = 0.05
 _WAITING_COST = 0.15
 # The pods that end up on one node need less or more CPU and memory than the mean.
 _APPETITES = np.array([[0.8], [1.0], [1.2]])
+# A need that hardly any node can meet counts as if this part of the cluster could.
+_LEAST_REACH = 0.05
 # Enough shapes to tell how often a node turns a pod away, for single-GPU and multi-GPU pods each.
 _SHAPES_COMPARED = 32
 
@@ -58,7 +60,13 @@ class _Forecast:
 
         # A pod that wants most of several cards needs that many idle ones.
         idle_cards = np.where(gpus > 1, gpus * (sizes[1:].min(axis=0, initial=1) > 0.5), 0)
-        self.needs, self.need_weights = _common_needs(np.array([cpu, host_memory, idle_cards]).T, weights)
+        self.needs, frequency = _common_needs(np.array([cpu, host_memory, idle_cards]).T, weights)
+        # The fewer nodes can meet a need, the more of the pods that have it will come to each of them.
+        everywhere = fleet.rows(np.arange(len(fleet.nodes)))
+        within_reach = (
+            ~_lacking(everywhere, self.needs) @ (everywhere.free / everywhere.total).sum(axis=1) + 1e-9
+        )
+        self.need_weights = frequency / np.maximum(within_reach / within_reach.max(), _LEAST_REACH)
 
 
 def _remainders(arrivals: Floats) -> Floats:
@@ -142,9 +150,7 @@ class LeastWaste:
         each_card = np.ones(cells.shape[1])  # a product sums short rows far faster than `sum` does
         on_cards = (memory + forecast.on_card.take(cells)) @ each_card
 
-        cpu, host_memory, idle_cards = forecast.needs[:, :, None]
-        idle = (rows.has_all_memory & (rows.tenants == 0)) @ each_card
-        lacking = (rows.cpu < cpu) | (rows.host_memory < host_memory) | (idle < idle_cards)
+        lacking = _lacking(rows, forecast.needs)
         out_of_reach = (forecast.need_weights @ lacking) * (forecast.usable.take(cells) @ each_card)
 
         kind = rows.kind[np.arange(len(cells)), rows.free.argmax(axis=1)]
@@ -156,6 +162,14 @@ class LeastWaste:
 
         waste: Floats = on_cards + out_of_reach + starved
         return waste
+
+
+def _lacking(rows: Rows, needs: Floats) -> Flags:
+    """By need and node, whether the node has too little CPU, memory or idle cards."""
+    cpu, host_memory, idle_cards = needs[:, :, None]
+    idle = (rows.has_all_memory & (rows.tenants == 0)) @ np.ones(rows.free.shape[1])
+    lacking: Flags = (rows.cpu < cpu) | (rows.host_memory < host_memory) | (idle < idle_cards)
+    return lacking
 
 
 def _cells(kind: Indexes, memory: Floats, cores: Floats, slots: Floats) -> Indexes:
