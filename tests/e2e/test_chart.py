@@ -57,7 +57,7 @@ def test_on_openshift_each_privileged_account_has_the_scc_and_no_other_picks_a_u
                 assert context["seLinuxOptions"]["type"] == "spc_t"
             else:
                 assert "runAsUser" not in context
-    assert "openshift" not in json.dumps([*render().values()])
+    assert "spc_t" not in json.dumps([*render().values()])
 
 
 @pytest.mark.parametrize(
