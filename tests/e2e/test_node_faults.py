@@ -80,6 +80,7 @@ def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster
         cluster.wait_offering(NODE, 20)
 
         pods.create("whole", node=NODE)
+        pods.wait("whole")
         pods.create("small", limits=share(2000), node=NODE)
         pods.create("static", ("sleep", "600"), share(500), node=NODE, image=BUSYBOX)
         # Without the preload file, a program runs as it would under musl.
@@ -88,7 +89,6 @@ def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster
         greedy = container("main", (*hide, *holding(3000)), share(1000), securityContext=admin)
         pods.create("greedy", node=NODE, containers=[greedy])
 
-        pods.wait("whole")
         pods.wait("small")
         whole, small = describe(pods, "whole"), describe(pods, "small")
         assert not whole["limiter"] and whole["gpus"] != small["gpus"]
