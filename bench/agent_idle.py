@@ -48,7 +48,7 @@ def measure(seconds):
             "RSS MiB": memory_mib(cluster, "Rss"),
             "PSS MiB": memory_mib(cluster, "Pss"),
             "API writes": len(log.read_text().splitlines()) - writes,
-            "load": round(os.getloadavg()[1], 1),
+            "load": round(os.getloadavg()[0], 1),
         }
 
 

@@ -35,4 +35,4 @@ if __name__ == "__main__":
     runs = [measure() for _ in range(parser.parse_args().runs)]
     seconds = {step: sorted(round(run[step], 1) for run in runs) for step in runs[0]}
     median = statistics.median(seconds["pod finished"])
-    print(json.dumps({"seconds": seconds, "median": median, "load": round(os.getloadavg()[1], 1)}, indent=1))
+    print(json.dumps({"seconds": seconds, "median": median, "load": round(os.getloadavg()[0], 1)}, indent=1))
