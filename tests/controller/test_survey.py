@@ -1,0 +1,112 @@
+"""What `aliquot status`, `why` and `check` say."""
+
+import pytest
+
+from aliquot.controller.scheduling.books import Books
+from aliquot.controller.settings import SchedulingSettings
+from aliquot.controller.survey.explanation import explain
+from aliquot.controller.survey.overview import Counted, Room, overview
+from aliquot.controller.survey.reading import Survey
+from aliquot.controller.webhook import workloads
+from aliquot.core.documents import read_documents
+from aliquot.core.errors import InputError
+from aliquot.core.gpunode import Offer
+from aliquot.core.pod_grants import HAMI_GRANT_ANNOTATION
+from tests.e2e.stand_ins import gpu_status, node_manifest
+from tests.pods import container, manifest
+
+
+def pending(*containers, **rest):
+    return manifest(*containers, schedulerName="aliquot-scheduler", **rest) | {"status": {"phase": "Pending"}}
+
+
+@pytest.fixture
+def survey():
+    made = Survey(Books(SchedulingSettings()))
+    for name, gpus in {"parts": {"sick": [1]}, "whole": {"offer": Offer.WHOLE}}.items():
+        status = gpu_status(name, **gpus)
+        made.books.see_gpus(name, None, status)
+        made.add_node(node_manifest(name, status, cpu="8", labels={"generation": "3"}))
+    by_hami = {HAMI_GRANT_ANNOTATION: "GPU-parts-0,NVIDIA,10000,30:;"}
+    made.add_pod(manifest(container(mem=10000, cpu="6"), name="a", nodeName="parts", annotations=by_hami))
+    on_whole = container(gpu=1)
+    on_whole["resources"]["requests"] = on_whole["resources"]["limits"]
+    made.add_pod(manifest(on_whole, name="b", nodeName="whole"))
+    return made
+
+
+def test_status(survey):
+    survey.add_pod(pending(container(mem=9000), name="late"))
+    survey.add_pod(pending(container(), name="no-gpu"))
+    cluster = overview(survey)
+    parts, whole = cluster.nodes
+    assert (cluster.largest_share, cluster.waiting) == (Room(6000, 70), ["team/late"])
+    assert [(gpu.problem, [each.pod for each in gpu.tenants]) for gpu in parts.gpus] == [
+        ("", ["team/a"]),
+        ("unhealthy", []),
+    ]
+    assert whole.resources == [Counted("nvidia.com/gpu", offered=2, taken=1)]
+
+
+def newer_than(generation):
+    term = {"matchExpressions": [{"key": "generation", "operator": "Gt", "values": [str(generation)]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+
+
+@pytest.mark.parametrize(
+    ("pod", "reasons"),
+    [
+        (pending(container(mem=6000), affinity=newer_than(2)), []),
+        (
+            pending(container(mem=6000), affinity=newer_than(3)),
+            ["the node does not match the pod's node affinity"],
+        ),
+        (pending(container(mem=6001)), ["the node has no GPU with enough free memory"]),
+        (pending(container(mem=1, cpu="4")), ["the node has 2 CPUs left, and the pod asks for 4"]),
+    ],
+)
+def test_why(survey, pod, reasons):
+    parts, whole = explain(survey, pod).nodes
+    assert (parts.fits, parts.reasons) == (not reasons, reasons)
+    assert whole.reasons[-1] == "the node does not offer fractional GPUs"
+
+
+def test_why_names_taints_and_counts_whole_gpus(survey):
+    taints = [{"key": key, "effect": "NoSchedule"} for key in ("tolerated", "dedicated")]
+    survey.nodes["whole"]["spec"] = {"taints": taints}
+    two = container(gpu=2)
+    two["resources"]["requests"] = two["resources"]["limits"]
+    pod = pending(two, tolerations=[{"key": "tolerated", "operator": "Exists"}])
+    assert explain(survey, pod).nodes[1].reasons == [
+        "the pod does not tolerate the taint dedicated",
+        "1 of its 2 nvidia.com/gpu are free, and the pod asks for 2",
+    ]
+
+
+DEPLOYMENT = """
+kind: Deployment
+spec:
+  template:
+    metadata: {creationTimestamp: null}
+    spec:
+      containers:
+        - name: server
+          resources: {limits: {cpu: 0.5, %s}}
+"""
+
+
+def checked(limits):
+    (document,) = read_documents(DEPLOYMENT % limits, "app.yaml")
+    return workloads.explain(document).summary, document.warnings
+
+
+def test_check_reads_a_workload_as_the_webhook_would():
+    assert checked("nvidia.com/gpumem: 1.5Gi, nvidia.com/gpucores: 25") == (
+        ["Container server asks for 1536 MiB and at least 25 cores on one GPU."],
+        [],
+    )
+    assert "write 8Gi" in checked("nvidia.com/gpumem: 8")[1][0]
+    with pytest.raises(InputError, match=r"app.yaml:\d+: .*for part of a card"):
+        checked("nvidia.com/gpu: 0.5")
+    with pytest.raises(InputError, match="'4GB' is not a quantity"):
+        checked("nvidia.com/gpumem: 4GB")
