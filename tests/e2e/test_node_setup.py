@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.core.upgrades.record import STATE_LABEL
+from aliquot.core.upgrades.record import SKIP_LABEL, STATE_LABEL
 from aliquot.kube.kinds import (
     CLUSTER_POLICIES,
-    DAEMON_SETS,
     DISRUPTION_BUDGETS,
     GPU_NODES,
     NODE_CONFIG_ITEMS,
@@ -315,12 +314,13 @@ def test_driver_containers_start_and_a_bad_image_stops_at_the_first_node(cluster
         wait_serving(cluster, NEW)
 
 
-def test_an_item_takes_over_from_the_driver_container(cluster):
-    with one_node_always_serves(cluster):
-        want_driver(cluster, version=OLD)
-        wait_serving(cluster, OLD)
-    wait_applied(cluster, "driver", "2/2")
-    wait_for(lambda: not cluster.find(DAEMON_SETS, "nvidia-driver-daemonset", cluster.namespace), "it to go")
+def test_an_item_takes_over_from_the_driver_container_except_on_a_skipped_node(cluster):
+    cluster.label("node-2", {SKIP_LABEL: "true"})
+    want_driver(cluster, version=OLD)
+    wait_until_equal(lambda: serving_versions(cluster), {"node-1": OLD, "node-2": NEW}, "the take-over")
+    wait_for(lambda: SKIP_LABEL in wait_applied(cluster, "driver", "1/2")["message"], "the cause")
+    driver_pods = cluster.list(PODS, cluster.namespace, "app=nvidia-driver-daemonset")
+    assert [pod["spec"]["nodeName"] for pod in driver_pods] == ["node-2"]
 
 
 def test_only_cluster_admins_may_write_items(cluster):

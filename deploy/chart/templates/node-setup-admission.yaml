@@ -1,7 +1,7 @@
 {{- /* An item is root on every node, so a role that happens to cover all custom resources is not enough. */}}
 {{- $crd := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "nodeconfigitems.node.shturval.tech" }}
 {{- $ours := or (empty $crd) (eq (dig "metadata" "labels" "aliquot.dev/owned" "" $crd) "true") }}
-{{- if and $ours .Values.nodeSetup.items (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") }}
+{{- if and $ours (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
