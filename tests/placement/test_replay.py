@@ -59,7 +59,7 @@ def test_the_default_packs_a_mix_that_it_was_not_tuned_on_better_than_binpack(sa
         (lambda text: text.replace(",", ";").replace("\n", "\r\n"), "utf-8-sig"),
         (lambda text: text.replace(",", "\t"), "utf-16"),
         (lambda text: "Exported pods\n\n" + text.replace("num_gpu", " Num GPU") + ",,,,,\n", "utf-8"),
-        (lambda text: text.replace("460", '"460.0"'), "utf-8"),
+        (lambda text: text.replace("460", '"460.0"').replace("6000", "6.0E+03"), "utf-8"),
     ],
 )
 def test_files_as_spreadsheets_save_them(saved, change, encoding):
