@@ -197,6 +197,8 @@ async def measure_memory(nodes=5000, pods=50_000):
         end = min(start + int(request.query["limit"]), count)
         metadata = {"resourceVersion": "1", "continue": str(end) if end < count else ""}
         page = {"metadata": metadata, "items": [make(index) for index in range(start, end)]}
+        for item in page["items"]:
+            item["metadata"] = {"resourceVersion": "1", "uid": str(uuid.uuid4()), **item["metadata"]}
         return web.Response(body=msgspec.json.encode(page), content_type="application/json")
 
     app = web.Application()

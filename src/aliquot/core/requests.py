@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
 from aliquot.core.errors import InputError
 from aliquot.core.pods import Container, Pod
@@ -117,6 +118,10 @@ class PodRequest:
     host_memory_mib: int = 0
 
 
+_selector = lru_cache(maxsize=256)(Selector)
+"""Most pods have the same one, and the controller keeps very many."""
+
+
 def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None:
     """None for a pod that asks for no GPU. Raises InputError, with the fix, for one that asks wrongly."""
     containers = {
@@ -134,7 +139,7 @@ def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None
         containers=tuple(containers.items()),
         stages=tuple(stage for stage in stages if stage),
         bare=not any(asks_for_share(container) for container in pod.all_containers),
-        selector=Selector(
+        selector=_selector(
             types=_listed(notes, "nvidia.com/use-gputype"),
             not_types=_listed(notes, "nvidia.com/nouse-gputype"),
             uuids=_listed(notes, "nvidia.com/use-gpuuuid"),

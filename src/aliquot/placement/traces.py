@@ -26,7 +26,10 @@ class _Row:
     def number(self, column: str, most: int = 10**12) -> int:
         text = self.cells[column]
         # Spreadsheets write 12.0 and 1.2E+04, but 12.000 may as well be twelve thousand.
-        if not re.fullmatch(r"[0-9]{1,13}(\.0{1,2})?|[0-9](\.[0-9]+)?[eE]\+?[01]?[0-9]", text) or float(text) > most:
+        if (
+            not re.fullmatch(r"[0-9]{1,13}(\.0{1,2})?|[0-9](\.[0-9]+)?[eE]\+?[01]?[0-9]", text)
+            or float(text) > most
+        ):
             limit = f" from 0 to {most}" if most < 10**12 else ""
             raise InputError(
                 f"{self.place}: {column} is {text!r}: write a whole number{limit}, in digits only"

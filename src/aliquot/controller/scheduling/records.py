@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -123,6 +124,10 @@ def _shared(value: T) -> T:
     return value
 
 
+def _compact(gpus: Iterable[GrantedGPU]) -> tuple[GrantedGPU, ...]:
+    return tuple(msgspec.structs.replace(gpu, uuid=sys.intern(gpu.uuid)) for gpu in gpus)
+
+
 def record_pod(pod: Pod, defaults: Defaults, *, strict: bool = False) -> PodRecord:
     """With `strict`, a faulty request raises InputError. Without, the pod counts as asking for nothing."""
     request = grant = None
@@ -152,9 +157,11 @@ def record_pod(pod: Pod, defaults: Defaults, *, strict: bool = False) -> PodReco
         priority=pod.spec.priority,
         cpu_milli=cpu_milli,
         host_memory_mib=host_memory_mib,
-        request=_shared(request),
+        request=_shared(request and replace(request, stages=_shared(request.stages))),
         listed=_shared(listed),
-        granted={sys.intern(name): gpus for name, gpus in grant.containers.items()} if grant else None,
+        granted={sys.intern(name): _compact(gpus) for name, gpus in grant.containers.items()}
+        if grant
+        else None,
         stages=_shared(stages),
         grant_unreadable=unreadable,
         pending=grant is None and request is not None and pod.status.phase in ("", "Pending"),
