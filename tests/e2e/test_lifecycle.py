@@ -189,6 +189,7 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": {"devicePlugin": {"config": {"name": "time-slicing"}}}})
     cluster.label(NODE, {CONFIG_LABEL: "four-enforced"})
     cluster.wait_offering(NODE, 4)
+    without_pods = files()
     pods.create("steady", ["dcgmproftester12"], image=LOAD_IMAGE)
     started = pods.wait("steady")["status"]["containerStatuses"][0]
     assert any("aliquot-ticket" in file for file in files())
@@ -207,9 +208,7 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     now = pods.get("steady")["status"]["containerStatuses"][0]
     assert (now["containerID"], now["state"]) == (started["containerID"], started["state"])
     pods.clear()
-    wait_until_equal(
-        lambda: [file for file in files() if "ticket" in file or "grant" in file], [], "a clean-up"
-    )
+    wait_until_equal(files, without_pods, "the pods' files to go")
     cluster.label(NODE, {CONFIG_LABEL: None})
     cluster.wait_offering(NODE, 1)
 
@@ -248,6 +247,8 @@ def test_the_policy_is_left_to_a_gpu_operator_while_there_is_one(cluster):
 def test_uninstalling_removes_what_is_ours_and_nothing_else(cluster, installation):
     refused = cluster.dev("connect", "aliquot", "uninstall", check=False)
     assert (refused.returncode, "still installed" in refused.stderr) == (2, True)
+    refused = cluster.on(NODE, "aliquot", "uninstall", "--node", check=False)
+    assert (refused.returncode, "still running" in refused.stderr) == (2, True)
     cluster.create(CLUSTER_POLICIES, {"metadata": {"name": "a-users-own"}})
     cluster.label(NODE, {CONFIG_LABEL: None})
 

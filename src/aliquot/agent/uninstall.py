@@ -1,9 +1,12 @@
 """Removes the agent's files from a host."""
 
 import shutil
+import socket
 from contextlib import suppress
+from pathlib import Path
 
 from aliquot.agent.settings import LIB_FOLDER, RUN_FOLDER
+from aliquot.core.errors import InputError
 from aliquot.gpu import cdi
 from aliquot.host.root import Root
 
@@ -11,10 +14,18 @@ from aliquot.host.root import Root
 KEPT = "host"
 
 
+def _is_served(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
 def remove_files(host: Root, kubelet_folder: str) -> None:
+    sockets = list((host / f"{kubelet_folder}/device-plugins").glob("aliquot-*.sock"))
+    if any(map(_is_served, sockets)):
+        raise InputError("the agent is still running on this node: use `helm uninstall`, which runs this")
     for path in (
         *(host / cdi.FOLDER).glob("aliquot*.json"),
-        *(host / f"{kubelet_folder}/device-plugins").glob("aliquot-*.sock"),
+        *sockets,
         *(host / RUN_FOLDER).glob("*"),
         *(path for path in (host / LIB_FOLDER).glob("*") if path.name != KEPT),
     ):
