@@ -28,6 +28,8 @@ static int64_t read_clock(clockid_t clock) {
 
 int64_t aq_now(void) { return read_clock(CLOCK_MONOTONIC); }
 
+int64_t aq_roughly_now(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
+
 void aq_sleep(int64_t duration) {
     /* The raw call is no cancellation point, so a cancelled thread cannot leave our state half changed. */
     struct timespec time = timespec_of(aq_max(duration, 0));
@@ -102,6 +104,16 @@ bool aq_start_thread(const char *name, void *(*body)(void *), void *argument) {
     else
         free(start);
     return started;
+}
+
+void aq_lock_eagerly(pthread_mutex_t *mutex) {
+    for (int64_t give_up = 0; pthread_mutex_trylock(mutex) != 0;) {
+        int64_t now = aq_now();
+        give_up = give_up ?: now + 30 * AQ_US;
+        if (now < give_up) continue;
+        pthread_mutex_lock(mutex);
+        return;
+    }
 }
 
 bool aq_lock_within(pthread_mutex_t *mutex, int64_t duration) {

@@ -21,6 +21,8 @@ static inline int64_t aq_clamp(int64_t value, int64_t low, int64_t high) {
 
 /* Nanoseconds on the monotonic clock, which all tenants of a node share. */
 int64_t aq_now(void);
+/* The same, up to one timer tick behind and several times cheaper. */
+int64_t aq_roughly_now(void);
 void aq_sleep(int64_t duration);
 
 /* A futex word in a shared mapping and the value last seen there. Only the kernel reads it, so a
@@ -37,6 +39,8 @@ void aq_announce_change(_Atomic uint32_t *word);
 
 /* Starts a detached thread that takes none of the program's signals and wakes on time. */
 bool aq_start_thread(const char *name, void *(*body)(void *), void *argument);
+/* For a lock that is held only briefly: being put to sleep for it would cost more than a launch. */
+void aq_lock_eagerly(pthread_mutex_t *mutex);
 bool aq_lock_within(pthread_mutex_t *mutex, int64_t duration);
 
 /* Locks that belong to an open file: the kernel drops them when its last holder is gone. */

@@ -40,7 +40,7 @@ const char *aq_open_record(struct aq_record_file *file, const char *path, bool c
 static void clear_slot(struct aq_slot *slot) {
     slot->held = 0;
     slot->managed = 0;
-    slot->pid = 0;
+    slot->pid = slot->settled = 0;
     for (int lease = 0; lease < AQ_LEASES; lease++) slot->leases[lease] = 0;
 }
 

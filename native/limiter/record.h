@@ -24,7 +24,10 @@ struct aq_record_head {
     _Atomic uint64_t magic;
     _Atomic uint32_t version;
     _Atomic uint32_t changes; /* futex word, bumped when the claim changes */
-    _Atomic uint32_t percent, priority;
+    _Atomic uint32_t percent;
+    _Atomic uint16_t priority;
+    _Atomic uint8_t light;  /* 1 while it runs beside its equals and takes no turns, see turns.h */
+    _Atomic uint8_t parked; /* 1 while its queued work stands at the door, see door.h */
     _Atomic int64_t leases[AQ_LEASES];
     _Atomic uint64_t virtual_time; /* sealed, see turns.h */
     _Atomic int64_t active_at;
@@ -36,7 +39,8 @@ struct aq_slot {
     _Atomic int64_t leases[AQ_LEASES];
     _Atomic uint64_t pid_namespace; /* the inode; with `pid` only for reports, never for identity */
     _Atomic uint32_t pid;
-    uint8_t reserved[12];
+    _Atomic uint32_t settled; /* 1 once the process has found itself in NVML */
+    uint8_t reserved[8];
 };
 
 struct aq_record {

@@ -87,7 +87,7 @@ static void publish_share(struct aq_gpu *gpu) {
     record->memory_limit = gpu->memory_limit;
     record->cap = (uint32_t)gpu->cap;
     record->head.percent = (uint32_t)gpu->percent;
-    record->head.priority = (uint32_t)gpu->priority;
+    record->head.priority = (uint16_t)gpu->priority;
     record->head.version = AQ_RECORD_VERSION;
     record->head.magic = AQ_RECORD_MAGIC;
 }

@@ -3,15 +3,15 @@
 
 #include "cap.h"
 
-#define SHORTEST_POLL (20 * AQ_US)
+#define SHORTEST_POLL (50 * AQ_US)
 #define LONGEST_POLL (2 * AQ_MS)
 #define LONGEST_PATIENCE (2 * AQ_SECOND)
 
 static int64_t queue_limit(const struct aq_lane *lane, int64_t debt) {
     const struct aq_gate *gate = lane->gate;
-    int cap = gate->gpu->cap;
+    int cap = aq_cap_in_force(gate);
     if (gate->has_higher && lane->timer->door.unavailable) return AQ_QUEUE_WITHOUT_DOOR;
-    int64_t limit = gate->snapshot.count && !gate->has_higher ? AQ_QUEUE_TAKING_TURNS : AQ_QUEUE_ALONE;
+    int64_t limit = gate->has_equal ? AQ_QUEUE_TAKING_TURNS : AQ_QUEUE_ALONE;
     if (!cap) return limit;
     /* Whatever is queued when the credit runs out becomes the next pause. */
     int64_t credit = -debt * cap / 100;
@@ -36,11 +36,13 @@ static int64_t wait_for_room(struct aq_lane *lane, int64_t cost, int64_t limit, 
     }
     int64_t patience = AQ_QUEUE_PATIENCE + (cost > limit ? aq_min(lane->oldest->predicted, LONGEST_PATIENCE) : 0);
     if (now - aq_max(since, lane->progress_at) > patience) {
-        lane->overdraft = lane->patience_spent++;
+        lane->overdraft = lane->patience_spent * lane->patience_spent / 4;
+        lane->patience_spent++;
         return 0;
     }
     int64_t due = lane->progress_at + lane->oldest->predicted - now;
-    return aq_clamp(due > 0 ? due * 3 / 4 : -due / 8, SHORTEST_POLL, LONGEST_POLL);
+    /* Never sleeps through much of a prediction: if that is too high, the GPU stands idle meanwhile. */
+    return aq_clamp(due > 0 ? due / 4 : -due / 8, SHORTEST_POLL, LONGEST_POLL);
 }
 
 static int64_t wait_for_cap(int64_t debt, int64_t cost, int64_t waited) {
@@ -67,12 +69,14 @@ bool aq_wait_for_admission(struct aq_lane *lane, int64_t cost) {
     for (;;) {
         aq_harvest(gate);
         now = aq_now();
-        int cap = gate->gpu->cap;
+        int cap = aq_cap_in_force(gate);
         int64_t debt = cap ? aq_debt(record, cap, now) : 0;
         int64_t pause = wait_for_cap(debt, cost, now - arrived), nap = pause;
         if (!nap && !has_room) has_room = !(nap = wait_for_room(lane, cost, queue_limit(lane, debt), arrived, now));
         struct aq_watch watch = {0};
-        if (!nap && (!gate->has_neighbours || aq_take_turn(gate, now, &watch, &nap))) break;
+        /* Work that queues behind a stalled kernel could not use a turn, and may be what frees it. */
+        bool needs_turn = gate->has_neighbours && !(lane->oldest && gate->overrunning && aq_is_stalled(lane, now));
+        if (!nap && (!needs_turn || aq_take_turn(gate, now, &watch, &nap))) break;
 
         set_waiting(gate, &waiting, watch.word, now);
         gate->pausers += pause > 0;

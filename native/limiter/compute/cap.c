@@ -21,6 +21,7 @@ static int mark_cells(struct aq_record *record, int64_t span, uint32_t cells) {
     return __builtin_popcount(cells & ~before);
 }
 
+/* Returns how much of the interval was not yet charged. */
 static int64_t mark_interval(struct aq_record *record, int64_t start, int64_t end) {
     int64_t first = start >> CELL_BITS, last = end >> CELL_BITS;
     int64_t cell = aq_max(first, last - TIMELINE_CELLS), fresh = cell - first;
@@ -29,7 +30,7 @@ static int64_t mark_interval(struct aq_record *record, int64_t start, int64_t en
         fresh += mark_cells(record, cell / CELLS_PER_WORD, (uint32_t)((((uint64_t)1 << count) - 1) << offset));
         cell += count;
     }
-    return fresh << CELL_BITS;
+    return last > first ? (int64_t)((double)(end - start) * (double)fresh / (double)(last - first)) : end - start;
 }
 
 /* How far into the past `paid_until` may fall. Above a cap of 50 the credit shrinks again, because a

@@ -3,6 +3,7 @@
 #include "state.h"
 
 #define SHORTEST_NAP (30 * AQ_US)
+#define NAP_WHILE_LAUNCHING (400 * AQ_US) /* each look holds up the launching thread */
 #define LONGEST_NAP (1 * AQ_MS)
 #define READMIT_INTERVAL (2 * AQ_MS)
 
@@ -35,28 +36,44 @@ static struct aq_claim look_around(struct aq_gate *gate, int64_t now) {
     aq_read_claim(&gate->gpu->file.record->head, gate->id, now, &self);
     self.percent = gate->gpu->percent;
     self.priority = gate->gpu->priority;
+    self.light = gate->pace.light;
     aq_snapshot_neighbours(&gate->neighbours, self.priority, now, &gate->snapshot);
     return self;
 }
 
-/* How many tenants the driver is time-slicing between, us included. */
-static int sharers(const struct aq_snapshot *snapshot, const struct aq_claim *self) {
-    int count = 1;
-    for (const struct aq_claim *other = snapshot->claims; other < snapshot->claims + snapshot->count; other++)
-        count += other->leases[AQ_OVERRUNNING] || (other->leases[AQ_RUNNING] && other->priority == self->priority);
-    return count;
+/* Notes who shares the GPU with us in the driver's time slices. Returns how many fill theirs, us included. */
+static int count_sharers(struct aq_gate *gate, const struct aq_claim *self, int64_t now) {
+    const struct aq_snapshot *snapshot = &gate->snapshot;
+    int all = 1, heavy = 1;
+    for (const struct aq_claim *other = snapshot->claims; other < snapshot->claims + snapshot->count; other++) {
+        bool beside = other->leases[AQ_OVERRUNNING] || (other->leases[AQ_RUNNING] && other->priority == self->priority);
+        all += beside;
+        heavy += beside && !other->light;
+    }
+    if (all > 1) {
+        gate->sharers = all;
+        gate->shared_at = now;
+    }
+    return heavy;
 }
 
 /* Holding the turn is charged, used well or not, because it keeps the others off the GPU either way. */
 static void charge_holding(struct aq_gate *gate, struct aq_claim *self, int64_t now) {
     struct aq_record *record = gate->gpu->file.record;
-    const struct aq_snapshot *snapshot = &gate->snapshot;
     int64_t held = aq_clamp(now - atomic_exchange(&record->charged_until, now), 0, AQ_LEASE);
-    int64_t own_part = held / sharers(snapshot, self);
-    gate->time_sliced += held - own_part;
-    if (!self->has_virtual_time) return;
-    self->virtual_time = aq_after_holding(self, snapshot->claims, snapshot->count, own_part);
+    held /= count_sharers(gate, self, now);
+    if (!self->has_virtual_time || self->light) return;
+    self->virtual_time = aq_after_holding(self, gate->snapshot.claims, gate->snapshot.count, held);
     record->head.virtual_time = aq_seal(self->virtual_time);
+}
+
+static void judge_pace(struct aq_gate *gate) {
+    int64_t work = gate->pace.work, launching = gate->pace.launching;
+    /* Being in the wrong class is costly either way, so a plain case is decided early. */
+    bool plain = gate->pace.light ? work > 2 * launching : launching > 4 * work;
+    if (aq_max(work, launching) < (plain ? AQ_PACE_WINDOW / 5 : AQ_PACE_WINDOW)) return;
+    gate->pace.light = 100 * work < launching * (gate->pace.light ? AQ_HEAVY_ABOVE_PERCENT : AQ_LIGHT_BELOW_PERCENT);
+    gate->pace.work = gate->pace.launching = 0;
 }
 
 static void readmit_all(struct aq_gate *gate) {
@@ -72,7 +89,7 @@ void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
 
 /* Work that has shown no progress for a while may be hung, or waiting for the very tenant that it
  * shuts out. Only for lower priorities does a long prediction justify a longer wait. */
-static bool is_stalled(const struct aq_lane *lane, int64_t now) {
+bool aq_is_stalled(const struct aq_lane *lane, int64_t now) {
     int64_t expected = lane->gate->has_lower && lane->oldest ? lane->oldest->predicted : 0;
     return now - lane->progress_at > AQ_LONGEST_EXCLUSIVE + expected;
 }
@@ -84,7 +101,7 @@ static int64_t keep_turn(struct aq_gate *gate) {
     bool busy = false, stalled = false;
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
         bool timed = lane->oldest || lane->closers;
-        if (timed && is_stalled(lane, now)) {
+        if (timed && aq_is_stalled(lane, now)) {
             stalled = true;
         } else if (timed || (lane->open && now < lane->drains_at)) {
             busy = true;
@@ -102,7 +119,8 @@ static int64_t keep_turn(struct aq_gate *gate) {
     aq_publish_claim(gate, now, gave_up);
     /* Looks more often as the end comes near, and less often again the later it is. */
     int64_t nap = drains_at > now ? (drains_at - now) / 2 : drains_at ? (now - drains_at) / 8 : 0;
-    return busy ? aq_clamp(nap, SHORTEST_NAP, LONGEST_NAP) : LONGEST_NAP;
+    bool launching = !gate->waiters && !gate->pausers && now - gate->launched_at < SHORTEST_NAP;
+    return busy ? aq_clamp(nap, launching ? NAP_WHILE_LAUNCHING : SHORTEST_NAP, LONGEST_NAP) : LONGEST_NAP;
 }
 
 static void *keep(void *argument) {
@@ -124,13 +142,29 @@ static void *keep(void *argument) {
     return NULL;
 }
 
+static bool lower_work_is_moving(struct aq_gate *gate, int64_t now) {
+    const struct aq_snapshot *snapshot = &gate->snapshot;
+    aq_snapshot_neighbours(&gate->neighbours, AQ_PRIORITY_LOW, now, &gate->snapshot);
+    for (const struct aq_claim *other = snapshot->claims; other < snapshot->claims + snapshot->count; other++)
+        if (other->priority < gate->gpu->priority && other->leases[AQ_RUNNING] && !other->parked) return true;
+    return false;
+}
+
+/* Spins, because waking from a sleep would take as long as the wait. The GPU is busy meanwhile anyway. */
+static void let_lower_work_park(struct aq_gate *gate, int64_t since) {
+    for (int64_t now = since; now < since + AQ_PARKING_TIME && lower_work_is_moving(gate, now);) now = aq_now();
+}
+
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience) {
     struct aq_record *record = gate->gpu->file.record;
     const struct aq_snapshot *snapshot = &gate->snapshot;
+    judge_pace(gate);
     struct aq_claim self = look_around(gate, now);
+    record->head.light = self.light;
+    gate->fair_cap = self.light ? aq_fair_percent(&self, snapshot->claims, snapshot->count) : 0;
     bool on_gpu = self.leases[AQ_RUNNING] || self.leases[AQ_OVERRUNNING];
     bool waking = !aq_contends(&self) && !on_gpu;
-    if (waking || !self.has_virtual_time) {
+    if (waking || self.light || !self.has_virtual_time) {
         self.virtual_time = aq_on_waking(&self, snapshot->claims, snapshot->count, now);
         record->head.virtual_time = aq_seal(self.virtual_time);
     }
@@ -145,6 +179,7 @@ bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int
     }
 
     gate->admitted_at = now;
+    count_sharers(gate, &self, now);
     if (gate->running) return true;
     gate->has_keeper = gate->has_keeper || aq_start_thread("aliquot-keeper", keep, gate);
     if (!gate->has_keeper) return true; /* nobody could give the turn back, so we do not take it */
@@ -153,5 +188,6 @@ bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int
     /* Equals who wait will look again when we finish. Lower priorities must hear at once. */
     aq_publish_claim(gate, now, gate->has_lower);
     pthread_cond_signal(&gate->keeper_needed);
+    if (gate->has_lower && !on_gpu) let_lower_work_park(gate, now);
     return true;
 }

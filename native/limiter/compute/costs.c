@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #define SHORTEST_WORK (1 * AQ_US)
-/* Bounds further apart than this mean that something interfered, and say little. */
-#define SHARP_BOUNDS (20 * AQ_US)
+/* A launch that takes the host longer was interrupted or had to load code, which blurs its timing. */
+#define USUAL_LAUNCH (20 * AQ_US)
 /* Work is timed about once in this much variation, so erratic work is timed always and steady work rarely. */
 #define VARIATION_PER_SAMPLE (200 * AQ_US)
 #define RAREST_SAMPLE 512
@@ -16,12 +16,16 @@ int64_t aq_guess_cost(struct aq_costs *costs, struct aq_work work) {
     return similar ? similar->mean : -1;
 }
 
-static void add_sample(struct aq_costs *costs, uint64_t key, int64_t sample) {
+static void add_sample(struct aq_costs *costs, uint64_t key, int64_t sample, bool disturbed) {
     struct aq_cost *cost = aq_find_cost(costs, key);
     if (!cost) {
         struct aq_cost *pair = &costs->entries[key % AQ_COST_ENTRIES - 1];
         pair[1] = pair[0];
-        pair[0] = (struct aq_cost){key, sample, .samples = 1};
+        pair[0] = (struct aq_cost){key, sample, .samples = 1, .doubtful = disturbed};
+        return;
+    }
+    if (cost->doubtful && (!disturbed || sample < cost->mean / 2)) {
+        *cost = (struct aq_cost){key, sample, .samples = 1, .doubtful = disturbed};
         return;
     }
     int64_t error = sample - cost->mean;
@@ -31,12 +35,14 @@ static void add_sample(struct aq_costs *costs, uint64_t key, int64_t sample) {
     if (cost->spread > VARIATION_PER_SAMPLE) cost->until_sample = 0;
 }
 
-int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, int64_t least, int64_t most) {
+int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_timing timing) {
     struct aq_cost *known = aq_find_cost(costs, aq_key_of(work));
-    int64_t sample = known && most - least > SHARP_BOUNDS ? aq_clamp(known->mean, least, most) : least;
+    /* The GPU nearly always does wait for a launch, while a neighbour only may have come between. */
+    int64_t sample = timing.elapsed - timing.starved;
+    if (known) sample = aq_clamp(known->mean, aq_least_busy(timing), timing.starved > USUAL_LAUNCH ? timing.elapsed : sample);
     sample = aq_max(sample, SHORTEST_WORK);
-    add_sample(costs, aq_key_of(work), sample);
-    add_sample(costs, any_shape(work), sample);
+    add_sample(costs, aq_key_of(work), sample, timing.disturbed > 0);
+    add_sample(costs, any_shape(work), sample, timing.disturbed > 0);
     return sample;
 }
 

@@ -25,7 +25,8 @@ static inline struct aq_work aq_copy_work(const void *function, uint64_t size) {
 struct aq_cost {
     uint64_t key;
     int64_t mean, spread; /* nanoseconds */
-    uint32_t samples;
+    uint16_t samples;
+    bool doubtful;         /* so far only timed while neighbours may have come between */
     uint32_t until_sample; /* launches */
 };
 
@@ -46,7 +47,18 @@ static inline struct aq_cost *aq_find_cost(struct aq_costs *costs, uint64_t key)
 
 /* For new work, what the same kernel took with another grid; -1 if there is no such thing either. */
 int64_t aq_guess_cost(struct aq_costs *costs, struct aq_work work);
-/* One launch took between `least` and `most`. Returns the best estimate of it. */
-int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, int64_t least, int64_t most);
+/* What two events say about the work between them. */
+struct aq_timing {
+    int64_t elapsed;
+    int64_t starved;   /* the most that the GPU may have waited for the host to launch */
+    int64_t disturbed; /* the most that it may have given to neighbours */
+};
+
+static inline int64_t aq_least_busy(struct aq_timing timing) {
+    return aq_max(timing.elapsed - timing.starved - timing.disturbed, 0);
+}
+
+/* Takes in the timing of a single launch, and returns the best estimate of it. */
+int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_timing timing);
 /* Draws when to time this work next. */
 void aq_plan_sample(struct aq_costs *costs, struct aq_cost *cost);

@@ -11,10 +11,24 @@ static _Atomic uint32_t *word_of(const struct aq_door *door, int index) {
     return (_Atomic uint32_t *)(door->pages + index * PAGE_SIZE_AT_MOST);
 }
 
-static void set_shut(struct aq_door *door, bool shut, int64_t now) {
+enum { SHUT, KNOCKED };
+
+static bool has_knocked(const struct aq_door *door) {
+    for (int index = 0; index < AQ_DOOR_WORDS; index++)
+        if (word_of(door, index)[KNOCKED]) return true;
+    return false;
+}
+
+static void set_shut(struct aq_door *door, struct aq_record_head *head, bool shut, int64_t now) {
     if (shut == (door->time_shut < 0)) return;
-    for (int index = 0; index < AQ_DOOR_WORDS; index++) *word_of(door, index) = shut;
+    head->parked = false;
+    for (int index = 0; index < AQ_DOOR_WORDS; index++) {
+        word_of(door, index)[KNOCKED] = false;
+        word_of(door, index)[SHUT] = shut;
+    }
     door->time_shut += shut ? -now : now;
+    while (shut && !has_knocked(door) && head->leases[AQ_RUNNING] && aq_now() < now + AQ_PARKING_TIME) continue;
+    head->parked = shut;
 }
 
 static void *mind_door(void *argument) {
@@ -25,7 +39,7 @@ static void *mind_door(void *argument) {
         aq_snapshot_neighbours(&gate->neighbours, gate->gpu->priority + 1, now, &snapshot);
         size_t busy = 0;
         while (busy < snapshot.count && !aq_contends(&snapshot.claims[busy])) busy++;
-        set_shut(&gate->door, busy < snapshot.count, now);
+        set_shut(&gate->door, &gate->gpu->file.record->head, busy < snapshot.count, now);
         if (busy < snapshot.count) {
             const int64_t *leases = snapshot.claims[busy].leases;
             aq_wait_for_change(&snapshot.watches[busy], 1, aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1);
@@ -68,6 +82,9 @@ bool aq_door_prepare(struct aq_gate *gate, struct aq_door_handle *handle, CUcont
 }
 
 void aq_door_place(struct aq_door_handle *handle, CUstream stream) {
+    CUdeviceptr knock = handle->address + KNOCKED * sizeof(uint32_t);
+    if (aq_cuda.cuStreamWriteValue32_v2)
+        aq_cuda.cuStreamWriteValue32_v2(stream, knock, true, CU_STREAM_WRITE_VALUE_DEFAULT);
     if (aq_cuda.cuStreamWaitValue32_v2(stream, handle->address, 0, CU_STREAM_WAIT_VALUE_EQ) == CUDA_ERROR_NOT_SUPPORTED)
         handle->unavailable = true;
 }

@@ -2,7 +2,11 @@
  *
  * Every so often a stream is told to wait until a word in our own memory is zero. The doorman, a
  * thread that watches higher priorities' claims, sets and clears that word. It never calls the driver
- * and takes no lock that is held across such a call, so nothing that waits at the door can hold it up. */
+ * and takes no lock that is held across such a call, so nothing that waits at the door can hold it up.
+ *
+ * A stream also knocks, by writing the next word, when it reaches a door. The higher priority holds its
+ * launch back until then. Were it to launch at once, the driver might suspend our kernel halfway, and
+ * would then interrupt the urgent work one time slice later to finish it. */
 #pragma once
 
 #include "driver.h"

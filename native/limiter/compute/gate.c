@@ -27,9 +27,9 @@ static bool serves(const struct aq_lane *lane, const struct recent_lane *known) 
 }
 
 static void add_launch(struct aq_lane *lane, int64_t cost, int64_t now) {
+    lane->gate->pace.work += cost;
     lane->open->predicted += cost;
     lane->open->launches++;
-    lane->work_since_door += cost;
     lane->drains_at = aq_max(lane->drains_at, now) + cost;
     lane->launched_at = lane->gate->launched_at = now;
 }
@@ -39,8 +39,20 @@ static bool fits_open_segment(const struct aq_lane *lane, const struct aq_cost *
            lane->open->predicted + cost->mean < lane->gate->segment_work && lane->open->launches < AQ_SEGMENT_LAUNCHES;
 }
 
-static bool needs_door(const struct aq_lane *lane, int64_t cost) {
-    return lane->gate->has_higher && lane->work_since_door + cost > AQ_DOOR_SPACING;
+/* Doors are spaced by the most that work may take, since one kernel often serves many sizes. */
+static int64_t at_most(const struct aq_cost *cost) { return cost ? cost->mean + cost->spread : AQ_DOOR_SPACING + 1; }
+
+static bool needs_door(const struct aq_lane *lane, int64_t longest) {
+    return lane->gate->has_higher && lane->work_since_door + longest > AQ_DOOR_SPACING;
+}
+
+/* A rest between bursts counts only in part, since a burst can still fill a turn. */
+static void note_gap(struct aq_gate *gate, int64_t now) {
+    int64_t gap = now - gate->launched_at;
+    if (gap > AQ_LONGEST_LAUNCH_GAP)
+        for (const struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
+            gap = aq_clamp(now - lane->drains_at, 0, aq_min(gap, AQ_QUIET_SPELL));
+    gate->pace.launching += aq_max(gap, 0);
 }
 
 /* Most launches only add their predicted cost to the open segment, and call the driver for nothing. */
@@ -51,13 +63,15 @@ static bool join_open_segment(CUstream stream, struct aq_work work) {
     if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) aq_cuda.cuCtxGetCurrent(&current);
     struct aq_lane *lane = known->lane;
     struct aq_gate *gate = lane->gate;
-    int64_t now = aq_now();
-    pthread_mutex_lock(&gate->lock);
+    aq_lock_eagerly(&gate->lock);
+    int64_t now = gate->has_neighbours ? aq_now() : aq_max(aq_roughly_now(), gate->launched_at);
     struct aq_cost *cost = aq_find_cost(&gate->costs, aq_key_of(work));
     bool joins = current == known->context && serves(lane, known) && fits_open_segment(lane, cost, now) &&
-                 !needs_door(lane, cost->mean);
+                 !needs_door(lane, at_most(cost));
     if (joins) {
         cost->until_sample--;
+        lane->work_since_door += at_most(cost);
+        note_gap(gate, now);
         add_launch(lane, cost->mean, now);
     }
     pthread_mutex_unlock(&gate->lock);
@@ -72,7 +86,7 @@ static struct aq_lane *lock_lane(CUstream stream) {
     *known = (struct recent_lane){0};
     if (!gpu) return NULL;
     struct aq_gate *gate = gpu->gate;
-    pthread_mutex_lock(&gate->lock);
+    aq_lock_eagerly(&gate->lock);
     struct aq_lane *lane = gate->on ? aq_find_lane(gate, context, stream, thread_of(stream)) : NULL;
     if (lane)
         *known = (struct recent_lane){stream, context, lane};
@@ -81,11 +95,13 @@ static struct aq_lane *lock_lane(CUstream stream) {
     return lane;
 }
 
-static void place_door(struct aq_lane *lane, int64_t cost) {
+static void place_door(struct aq_lane *lane, int64_t longest) {
     struct aq_door_handle *door = &lane->timer->door;
-    if (!needs_door(lane, cost)) return;
-    if (aq_door_prepare(lane->gate, door, lane->timer->context)) aq_door_place(door, lane->stream);
-    lane->work_since_door = 0;
+    if (needs_door(lane, longest)) {
+        if (aq_door_prepare(lane->gate, door, lane->timer->context)) aq_door_place(door, lane->stream);
+        lane->work_since_door = 0;
+    }
+    lane->work_since_door += longest;
 }
 
 /* Returns whether the segment has to be closed after this launch. */
@@ -93,10 +109,11 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     struct aq_gate *gate = lane->gate;
     int64_t now = aq_now();
     struct aq_cost *known = aq_find_cost(&gate->costs, aq_key_of(work));
-    int64_t cost = known ? known->mean : aq_guess_cost(&gate->costs, work);
+    int64_t cost = known ? known->mean : aq_guess_cost(&gate->costs, work), longest = at_most(known);
+    note_gap(gate, now);
     if (fits_open_segment(lane, known, now)) {
         known->until_sample--;
-        place_door(lane, cost);
+        place_door(lane, longest);
         add_launch(lane, cost, now);
         return false;
     }
@@ -110,7 +127,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
 
     if (cost < 0) cost = UNKNOWN_COST;
     aq_close_segment(lane); /* another thread may have opened one while we waited */
-    place_door(lane, cost);
+    place_door(lane, longest);
     now = aq_now();
     if (!aq_open_segment(lane, work, now)) return false;
     lane->open->unknown = unknown;
@@ -139,7 +156,7 @@ static void close_and_unlock(struct aq_lane *lane) {
 }
 
 void aq_gate_leave(struct aq_lane *lane, bool launched) {
-    pthread_mutex_lock(&lane->gate->lock);
+    aq_lock_eagerly(&lane->gate->lock);
     lane->closers--;
     lane->launched_at = lane->gate->launched_at = aq_now();
     if (lane->open && !launched) {
@@ -184,10 +201,12 @@ void aq_gate_review(struct aq_gate *gate) {
     if (!gate->stopped) {
         gate->has_neighbours = present;
         gate->has_lower = present & (own - 1);
+        gate->has_equal = present & own;
         gate->has_higher = present >= 2 * own;
         bool doorless = false;
         for (struct aq_timer *timer = gate->timers; timer; timer = timer->next) doorless |= timer->door.unavailable;
         gate->segment_work = gate->has_higher && doorless ? AQ_QUEUE_WITHOUT_DOOR / 2 : AQ_SEGMENT_WORK;
+        if (!present) gate->fair_cap = 0;
         switch_gate(gate, present || gate->gpu->cap);
         charge_leftovers(gate, aq_now() - AQ_LEASE);
     }

@@ -6,6 +6,10 @@
 
 /* Beyond this age the anchor says less than the host's clock does: event times are floats, and clocks drift. */
 #define ANCHOR_LIFE AQ_SECOND
+/* The clock is read outside the two calls that record events, so that a host thread that is interrupted
+ * there counts as a gap and not as work. */
+#define RECORDING_TIME (1 * AQ_US)
+#define DRIVER_TIME_SLICE (2500 * AQ_US)
 #define LARGEST_DRIFT 10000 /* one part in so many */
 
 static struct aq_timer *find_timer(struct aq_gate *gate, CUcontext context) {
@@ -56,8 +60,11 @@ static void keep_spare(struct aq_timer *timer, struct aq_segment *segment) {
     timer->spares = segment;
 }
 
-static int64_t disturbance(struct aq_gate *gate, int64_t now) {
-    return gate->time_sliced + aq_door_time_shut(&gate->door, now);
+/* The most of the segment's time that can have been other tenants'. */
+static int64_t disturbance(struct aq_gate *gate, const struct aq_segment *segment, int64_t elapsed, int64_t now) {
+    int64_t at_door = aq_max(aq_door_time_shut(&gate->door, now) - segment->door_shut_before, 0);
+    if (gate->shared_at < segment->opened_at - DRIVER_TIME_SLICE) return at_door;
+    return at_door + elapsed - aq_max(elapsed / gate->sharers - DRIVER_TIME_SLICE, 0);
 }
 
 bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now) {
@@ -69,19 +76,20 @@ bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now) {
         free(segment);
         return false;
     }
+    int64_t opened_at = aq_now() + RECORDING_TIME;
     if (aq_cuda.cuEventRecord(segment->start, lane->stream) != CUDA_SUCCESS) {
         keep_spare(timer, segment);
         return false;
     }
-    *segment = (struct aq_segment){.start = segment->start, .end = segment->end, .opened_at = aq_now(), .work = work,
-                                   .disturbed_before = disturbance(lane->gate, now)};
+    *segment = (struct aq_segment){.start = segment->start, .end = segment->end, .opened_at = opened_at, .work = work,
+                                   .door_shut_before = aq_door_time_shut(&lane->gate->door, now)};
     if (!lane->oldest) lane->progress_at = now;
     lane->open = segment;
     return true;
 }
 
 static void charge(struct aq_gate *gate, int64_t start, int64_t end) {
-    aq_charge_interval(gate->gpu->file.record, gate->gpu->cap, start, end);
+    aq_charge_interval(gate->gpu->file.record, aq_cap_in_force(gate), start, end);
 }
 
 void aq_abandon_segment(struct aq_lane *lane) {
@@ -101,11 +109,11 @@ static void count_queued(struct aq_lane *lane, const struct aq_segment *segment,
 void aq_close_segment(struct aq_lane *lane) {
     struct aq_segment *segment = lane->open;
     if (!segment) return;
-    segment->closed_at = aq_now();
     if (aq_cuda.cuEventRecord(segment->end, lane->stream) != CUDA_SUCCESS) {
         aq_abandon_segment(lane);
         return;
     }
+    segment->closed_at = aq_now() - RECORDING_TIME;
     *(lane->oldest ? &lane->newest->next : &lane->oldest) = segment;
     lane->newest = segment;
     lane->open = NULL;
@@ -143,10 +151,10 @@ static void charge_finished(struct aq_lane *lane, struct aq_segment *segment) {
     elapsed = aq_max(elapsed, 0);
     int64_t start = place_in_time(lane->timer, segment, elapsed, now), end = start + elapsed;
     bool single = segment->launches == 1, in_call = single && segment->work.in_call;
-    int64_t starved = in_call ? 0 : aq_max(segment->closed_at - start, 0);
-    int64_t least = aq_clamp(elapsed - starved - (disturbance(gate, now) - segment->disturbed_before), 0, elapsed);
-    int64_t busy = single ? aq_learn_cost(&gate->costs, segment->work, least, elapsed)
-                          : aq_clamp(segment->predicted, least, elapsed);
+    struct aq_timing timing = {elapsed, in_call ? 0 : aq_clamp(segment->closed_at - start, 0, elapsed),
+                               disturbance(gate, segment, elapsed, now)};
+    int64_t busy = single ? aq_learn_cost(&gate->costs, segment->work, timing)
+                          : aq_clamp(segment->predicted, aq_least_busy(timing), elapsed);
     charge(gate, end - busy, end);
     lane->progress_at = aq_max(lane->progress_at, end);
     int64_t left = lane->queued_work + (lane->open ? lane->open->predicted : 0);

@@ -13,7 +13,7 @@ struct aq_segment {
     CUevent start, end;
     int64_t opened_at, closed_at; /* on the host's clock */
     int64_t predicted;
-    int64_t disturbed_before;
+    int64_t door_shut_before;
     int launches;
     bool unknown;        /* its one launch has never been timed */
     struct aq_work work; /* the first launch */
@@ -54,19 +54,25 @@ struct aq_gate {
     struct aq_gpu *gpu;
     uint64_t id;
     bool on, stopped;
-    bool has_neighbours, has_higher, has_lower;
+    bool has_neighbours, has_higher, has_equal, has_lower;
     int64_t segment_work; /* a segment closes when it holds this much */
 
     struct aq_lane *lanes;
     struct aq_timer *timers;
     struct aq_costs costs;
     int64_t launched_at;
-    int64_t time_sliced; /* all the time lost to work that ran beside ours */
+    int64_t shared_at; /* when the driver was last seen to slice time between us and others */
+    int sharers;
 
     /* This process's part of the tenant's claim. */
     bool running, overrunning;
     int waiters, pausers; /* threads held for the turn, and for the cap */
     int64_t admitted_at;
+    struct {
+        int64_t work, launching; /* GPU time launched, and the host's time between those launches */
+        bool light;
+    } pace;
+    int fair_cap; /* for a light tenant among busy equals; else 0 */
     bool has_keeper;
     pthread_cond_t keeper_needed;
 
@@ -74,6 +80,11 @@ struct aq_gate {
     struct aq_neighbours neighbours; /* has its own lock */
     struct aq_door door;             /* needs none */
 };
+
+static inline int aq_cap_in_force(const struct aq_gate *gate) {
+    int cap = gate->gpu->cap;
+    return gate->fair_cap && (!cap || gate->fair_cap < cap) ? gate->fair_cap : cap;
+}
 
 /* lanes.c: streams and their timing. All but aq_find_lane call the driver, with capture relaxed. */
 struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream stream, const void *thread);
@@ -86,5 +97,6 @@ void aq_harvest(struct aq_gate *gate);
 /* claim.c: taking, keeping and giving up the turn. */
 /* True if the work may go. Otherwise the caller waits on `watch` for up to `*patience`, and asks again. */
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience);
+bool aq_is_stalled(const struct aq_lane *lane, int64_t now);
 void aq_publish_claim(struct aq_gate *gate, int64_t now, bool announce);
 void aq_give_up_turn(struct aq_gate *gate, int64_t now);

@@ -5,14 +5,14 @@
 
 /* Timing. A segment is a run of launches on one stream between two events. */
 #define AQ_SEGMENT_WORK (1 * AQ_MS)
-#define AQ_SEGMENT_LAUNCHES 192
+#define AQ_SEGMENT_LAUNCHES 320
 #define AQ_QUIET_SPELL (1 * AQ_MS) /* after such a gap a program may be doing something else: measure afresh */
 
 /* Work queued on one stream. */
 #define AQ_QUEUE_ALONE (8 * AQ_MS)
 #define AQ_QUEUE_TAKING_TURNS (4 * AQ_MS)
 #define AQ_QUEUE_WITHOUT_DOOR (200 * AQ_US) /* below a higher priority, where queued work cannot be stopped */
-#define AQ_QUEUE_LAUNCHES 768
+#define AQ_QUEUE_LAUNCHES 640
 #define AQ_QUEUE_PATIENCE (100 * AQ_MS)
 
 /* The cap. */
@@ -26,3 +26,10 @@
 #define AQ_LONGEST_EXCLUSIVE (75 * AQ_MS) /* without progress; then the driver's time-slicing takes over */
 #define AQ_LINGER (100 * AQ_US)           /* a gap between launches that does not give the turn away */
 #define AQ_DOOR_SPACING (100 * AQ_US)
+#define AQ_PARKING_TIME (400 * AQ_US) /* how long a higher priority waits for work to reach the door */
+
+/* Light work: launched so slowly that it would leave the GPU idle for most of its own turn. */
+#define AQ_PACE_WINDOW (100 * AQ_MS)
+#define AQ_LONGEST_LAUNCH_GAP (200 * AQ_US) /* in a longer gap the host may be waiting for the GPU */
+#define AQ_LIGHT_BELOW_PERCENT 45
+#define AQ_HEAVY_ABOVE_PERCENT 60

@@ -28,6 +28,8 @@ bool aq_read_claim(const struct aq_record_head *head, uint64_t id, int64_t now, 
     if (percent > 100 || priority < AQ_PRIORITY_LOW || priority > AQ_PRIORITY_HIGH) return false;
     claim->percent = (int)percent;
     claim->priority = (int)priority;
+    claim->light = head->light == 1;
+    claim->parked = head->parked == 1;
     claim->active_at = aq_clamp(head->active_at, 0, now);
     claim->has_virtual_time = aq_unseal(head->virtual_time, &claim->virtual_time);
     for (int lease = 0; lease < AQ_LEASES && claim->has_virtual_time; lease++) {
@@ -71,7 +73,7 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
     for (int i = 0; i < (int)count; i++) {
         const struct aq_claim *other = &others[i];
         if (other->priority > self->priority && aq_contends(other)) return i;
-        if (!is_rival(self, other)) continue;
+        if (!is_rival(self, other) || self->light || other->light) continue;
         /* Two can start at the same instant. The one that should have gone second gives way. */
         if (other->leases[AQ_RUNNING] && (!self->leases[AQ_RUNNING] || goes_before(other, self))) running = i;
         if (!other->leases[AQ_RUNNING] && (first_waiting < 0 || goes_before(other, &others[first_waiting])))
@@ -84,6 +86,13 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
     return lead(self->virtual_time, next->virtual_time) > quantum ? first_waiting : -1;
 }
 
+int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
+    double own = weight(self, self, others, count), total = own;
+    for (const struct aq_claim *other = others; other < others + count; other++)
+        if (is_rival(self, other)) total += weight(other, self, others, count);
+    return total > own ? (int)aq_clamp((int64_t)(100 * own / total + 0.5), 1, 99) : 0;
+}
+
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {
     return self->virtual_time + (uint64_t)as_virtual(held, weight(self, self, others, count));
 }
@@ -92,7 +101,7 @@ uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *ot
 static const struct aq_claim *pace_setter(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
     const struct aq_claim *rival = NULL, *latest = NULL;
     for (const struct aq_claim *other = others; other < others + count; other++) {
-        if (other->priority != self->priority || !other->has_virtual_time) continue;
+        if (other->priority != self->priority || !other->has_virtual_time || other->light) continue;
         if (aq_contends(other) && (!rival || goes_before(other, rival))) rival = other;
         if (!latest || other->active_at > latest->active_at) latest = other;
     }
@@ -103,10 +112,10 @@ static const struct aq_claim *pace_setter(const struct aq_claim *self, const str
 uint64_t aq_on_waking(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now) {
     const struct aq_claim *setter = pace_setter(self, others, count);
     if (!setter) return self->has_virtual_time ? self->virtual_time : 0;
+    if (!self->has_virtual_time || self->light) return setter->virtual_time;
     /* Starting a quantum behind lets a tenant that wakes go next, without waiting out the holder's turn. */
     double setter_weight = weight(setter, self, others, count);
     uint64_t target = setter->virtual_time - (uint64_t)as_virtual(AQ_QUANTUM, setter_weight) - 1;
-    if (!self->has_virtual_time) return target;
 
     /* A short break, such as one between training steps, forfeits only what the others gained in it. */
     int64_t idle = now - self->active_at, behind = aq_max(lead(target, self->virtual_time), 0);

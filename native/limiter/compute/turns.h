@@ -1,7 +1,10 @@
 /* Whose turn it is. Pure: every tenant runs the same rules on the same claims and reaches the same answer.
  *
  * A tenant's virtual time advances, while it holds the turn, by the time held divided by its weight.
- * Among equal priorities the lowest virtual time goes next. */
+ * Among equal priorities the lowest virtual time goes next.
+ *
+ * A light tenant launches too slowly to fill a turn. It runs beside its equals, in the driver's time
+ * slices, and is capped at its fair part of the GPU. */
 #pragma once
 
 #include "record.h"
@@ -10,6 +13,7 @@
 struct aq_claim {
     uint64_t id; /* breaks ties */
     int percent, priority;
+    bool light, parked;
     int64_t leases[AQ_LEASES]; /* 0 where expired or not credible */
     bool has_virtual_time;
     uint64_t virtual_time;
@@ -29,6 +33,8 @@ static inline bool aq_contends(const struct aq_claim *claim) {
 
 /* The index of the neighbour to wait for, or -1 to go ahead. */
 int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count);
+/* The percent of the GPU that is due to a light tenant; 0 while no equal wants it. */
+int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* Virtual time after holding the turn for `held` more nanoseconds. */
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held);
 /* Virtual time for a tenant that has work again. Time spent idle earns no credit. */

@@ -11,5 +11,8 @@
 void aq_recount_caches(struct aq_gpu *gpu);
 void aq_trim_caches(struct aq_gpu *gpu);
 
+/* Like aq_reserve, but before refusing it waits for the stream, whose queued frees may make the room. */
+bool aq_reserve_in_order(struct aq_gpu *gpu, int64_t bytes, CUstream stream);
+
 void aq_recount_pools(struct aq_gpu *gpu, bool trim);
 void aq_recount_graphs(struct aq_gpu *gpu, bool trim);

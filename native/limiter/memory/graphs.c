@@ -122,16 +122,9 @@ void aq_recount_graphs(struct aq_gpu *gpu, bool trim) {
     pthread_mutex_unlock(&lock);
 }
 
-static bool reserve_backing(struct aq_gpu *gpu, int64_t bytes, CUstream stream) {
-    if (aq_try_reserve(gpu, bytes)) return true;
-    /* Graphs that are still running on the stream may hold backing that this one could take over. */
-    aq_cuda.cuStreamSynchronize(stream);
-    return aq_reserve(gpu, bytes);
-}
-
 /* Uploading maps the memory without running anything, so a graph that does not fit is refused whole. */
 static CUresult upload(struct aq_gpu *gpu, int64_t bytes, CUgraphExec exec, CUstream stream) {
-    if (!reserve_backing(gpu, bytes, stream)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!aq_reserve_in_order(gpu, bytes, stream)) return CUDA_ERROR_OUT_OF_MEMORY;
     /* Any other failure is left for the program's own call to report. */
     bool uploaded = aq_cuda.cuGraphUpload(exec, stream) == CUDA_SUCCESS;
     pthread_mutex_lock(&lock);

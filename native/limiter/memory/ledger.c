@@ -62,6 +62,8 @@ int64_t aq_settle(struct aq_gpu *gpu) {
         int64_t difference = figure - ledger->tracked;
         ledger->unexplained = aq_clamp(before, difference - doubt, difference + doubt);
         if (doubt) ledger->may_have_grown = true;
+        gpu->file.slot->settled = true;
+        gpu->file.record->correction = 0; /* the agent's figure would now count the same memory twice */
         publish(gpu);
     }
     ledger->settled_turnover = turnover;

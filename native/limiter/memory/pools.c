@@ -57,7 +57,7 @@ static struct aq_entry *find_pool(CUmemoryPool handle) {
     return pool;
 }
 
-/* The least by which the pool must grow to serve `size`. */
+/* A pool that cannot serve the whole request from what it has idle grows by the whole request. */
 static struct aq_gpu *shortfall(CUmemoryPool handle, size_t size, int64_t *bytes) {
     pthread_mutex_lock(&lock);
     struct aq_entry *pool = find_pool(handle);
@@ -66,7 +66,7 @@ static struct aq_gpu *shortfall(CUmemoryPool handle, size_t size, int64_t *bytes
     if (gpu && size > AQ_CACHE_STEP) { /* a smaller request can overshoot by one step at most */
         recount(pool, 0);
         int64_t idle = pool->bytes - attribute(pool->key, CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
-        *bytes = aq_round_up((uint64_t)aq_max(aq_round_up(size, 1) - idle, 0), AQ_CACHE_STEP);
+        if (aq_round_up(size, 1) > idle) *bytes = aq_round_up(size, AQ_CACHE_STEP);
     }
     pthread_mutex_unlock(&lock);
     return gpu;
@@ -86,7 +86,7 @@ static bool begin(struct attempt *attempt, CUmemoryPool pool, size_t size, CUstr
     CUstreamCaptureMode mode = aq_relax_capture();
     attempt->gpu = shortfall(pool, size, &attempt->reserved);
     aq_restore_capture(mode);
-    return !attempt->reserved || aq_reserve(attempt->gpu, attempt->reserved);
+    return !attempt->reserved || aq_reserve_in_order(attempt->gpu, attempt->reserved, stream);
 }
 
 static CUresult finish(const struct attempt *attempt, CUresult status, CUdeviceptr *address) {

@@ -18,12 +18,12 @@ SUFFIX = ".usage"
 
 _MAGIC = b"ALQUSAGE"
 _PRIORITIES = {1: Priority.LOW, 2: Priority.NORMAL, 3: Priority.HIGH}
-_SHARE = struct.Struct("=8sI4xII40xqI")  # magic, version, percent, priority, memory limit, cap
+_SHARE = struct.Struct("=8sI4xIH42xqI")  # magic, version, percent, priority, memory limit, cap
 _TOTALS = struct.Struct("=I16x6q")
 _CORRECTION = struct.Struct("=2q")
 _CORRECTION_OFFSET = 128
 _CORRECTION_LIFE = 30 * 10**9
-_SLOT = struct.Struct("=2q24xQI12x")
+_SLOT = struct.Struct("=2q24xQII8x")
 _SLOTS_OFFSET = 4096
 _SLOTS = 1024
 _LOCK = struct.Struct("@hhqqi4x")
@@ -38,6 +38,8 @@ class ProcessUsage:
     memory: int
     managed_memory: int
     """The part of `memory` that NVML's figure leaves out."""
+    settled: bool = False
+    """Whether it has found itself in NVML, so that `memory` is measured and not estimated."""
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,8 @@ def _read(fd: int) -> Usage | None:
     slots = os.pread(fd, min(slots_used, _SLOTS) * _SLOT.size, _SLOTS_OFFSET)
     whole_slots = _SLOT.iter_unpack(slots[: len(slots) - len(slots) % _SLOT.size])
     processes = tuple(
-        ProcessUsage(pid, namespace, max(held, 0), max(min(managed, held), 0))
-        for index, (held, managed, namespace, pid) in enumerate(whole_slots)
+        ProcessUsage(pid, namespace, max(held, 0), max(min(managed, held), 0), bool(settled))
+        for index, (held, managed, namespace, pid, settled) in enumerate(whole_slots)
         if pid and _is_locked(fd, 1 + index, 1, fcntl.F_RDLCK)
     )
     now = time.monotonic_ns()
@@ -154,6 +156,8 @@ def supply_figure(path: Path, before: Usage, measured: int) -> bool:
             after = _read(fd)
             if after is None or after.processes != before.processes:
                 return False
+            if all(process.settled for process in after.processes):
+                return True
             correction = _CORRECTION.pack(
                 measured - before.device_memory, time.monotonic_ns() + _CORRECTION_LIFE
             )
