@@ -13,6 +13,7 @@ from aliquot.core.errors import AliquotError
 COMMANDS: tuple[str, ...] = (
     # One machine
     "run",
+    "demo",
     "sim",
     "top",
     "metrics",

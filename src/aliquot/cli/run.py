@@ -1,11 +1,13 @@
+import os
 from pathlib import PurePath
 
 import click
 
-from aliquot.core.errors import InputError
+from aliquot.cli.handover import become
 from aliquot.core.quantities import parse_compute, parse_memory
 from aliquot.core.shares import Priority
-from aliquot.limiter.launch import Request, become_tenant
+from aliquot.limiter.launch import Request, book, tenant_environment
+from aliquot.limiter.state import StateDirectory
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -34,8 +36,6 @@ def command(
 
     CMD and all its children are one tenant, with one budget. They see only their GPU, as large as the share.
     """
-    if not program[0]:
-        raise InputError("the command is empty: name a program after --")
     request = Request(
         name=name or PurePath(program[0]).name,
         memory=None if memory is None else parse_memory(memory),
@@ -44,4 +44,9 @@ def command(
         priority=Priority(priority),
         gpu=gpu,
     )
-    become_tenant(request, program)
+    state = StateDirectory()
+    grant = book(request, state)
+    try:
+        become(program, tenant_environment(grant, state, os.environ))
+    finally:  # reached only if the command could not start
+        state.remove_tenant(grant.tenant)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import click
 
+from aliquot.cli.handover import become
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.sim.node import DRIVER_VERSION, SimulatedNode
 from aliquot.sim.profiles import PROFILES
-from aliquot.sim.session import become, remove_after_exit
+from aliquot.sim.session import remove_after_exit
 from aliquot.sim.state import STATE_PATH
 
 _FAULTS = "xid:GPU:NUMBER, lost:GPU, hang, host-pids, fabric-down or none"
@@ -96,4 +97,4 @@ def command(
     except OSError as error:
         raise AliquotError(f"cannot lay out a simulated node in {root}: {error}") from error
     if words:
-        become(node, words)
+        become(words, node.environment())

@@ -2,13 +2,11 @@
 
 import fcntl
 import os
-import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.gpus import GPU
@@ -23,14 +21,6 @@ _BOOKING_PATIENCE = 10.0
 # Shells reuse low descriptors for redirections, which would end the booking.
 _LOWEST_BOOKING_FD = 200
 _TRY_SIMULATED = "To try Aliquot without one: aliquot sim --gpus 1xT4 -- aliquot run ..."
-
-
-class CannotStartError(AliquotError):
-    """CMD could not be started. The status is the one that a shell would give."""
-
-    def __init__(self, program: str, error: OSError) -> None:
-        super().__init__(f"cannot run {program!r}: {error.strerror}")
-        self.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
 @dataclass(frozen=True)
@@ -155,16 +145,3 @@ def tenant_environment(grant: Grant, state: StateDirectory, base: Mapping[str, s
         "CUDA_VISIBLE_DEVICES": ",".join(grant.shares),
         "ALIQUOT_TENANT": grant.tenant,
     }
-
-
-def become_tenant(request: Request, command: Sequence[str]) -> NoReturn:
-    """Replaces this process, so that the command's status, signals and PID are simply its own."""
-    state = StateDirectory()
-    grant = book(request, state)
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], list(command), tenant_environment(grant, state, os.environ))
-    except OSError as error:
-        state.remove_tenant(grant.tenant)
-        raise CannotStartError(command[0], error) from error

@@ -1,23 +1,10 @@
-"""Becoming a command that runs on a simulated node."""
+"""Removing a simulated node once the command that ran on it has ended."""
 
 import os
 import select
 import shutil
-import signal
 import time
-from collections.abc import Sequence
 from pathlib import Path
-
-from aliquot.core.errors import AliquotError
-from aliquot.sim.node import SimulatedNode
-
-
-class CannotRunError(AliquotError):
-    """Exits as a shell does: 127 for a command that is not found, 126 for one that cannot run."""
-
-    def __init__(self, program: str, error: OSError) -> None:
-        super().__init__(f"cannot run {program}: {error.strerror}")
-        self.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def _wait_for_end(pid: int) -> None:
@@ -45,14 +32,3 @@ def remove_after_exit(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
     finally:
         os._exit(0)
-
-
-def become(node: SimulatedNode, command: Sequence[str]) -> None:
-    """Replace this process, so that the command's status and signals need no passing on."""
-    # Python ignores these two, and a program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], list(command), node.environment())
-    except OSError as error:
-        raise CannotRunError(command[0], error) from error
