@@ -1,4 +1,4 @@
-"""Measure the limiter on a real GPU, beside no limiter and its peers. Needs PyTorch and nvcc."""
+"""Measure the limiter on a real GPU, beside no limiter and its peers. Needs nvcc, PyTorch and matplotlib."""
 
 import argparse
 import json
@@ -8,12 +8,12 @@ import time
 import traceback
 from pathlib import Path
 
-from bench.limiter import alone, together
+from bench.limiter import alone, report, together
 from bench.limiter.card import Card
 from bench.limiter.systems import MPS, SCRATCH, Aliquot, Bare, Peer
 
 ALONE = [alone.memory, alone.programs, alone.calls, alone.start_up, alone.caps, alone.throughput]
-TOGETHER = [together.shares, together.tail, together.sixteen, together.contended_launch]
+TOGETHER = [together.shares, together.tail, together.sixteen, together.contended_launch, together.faults]
 CASES = {case.__name__: case for case in ALONE + TOGETHER}
 
 
@@ -37,6 +37,7 @@ def main():
         parser.error(f"no such case: {', '.join(unknown)}")
 
     card = Card()
+    SCRATCH.mkdir()
     systems = [Bare(), Aliquot(), *(Peer(*peer.split("=", 1)) for peer in options.peer)]
     results, failed = {"gpu": card.name, "driver": card.driver}, False
     options.output.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +51,7 @@ def main():
         options.output.write_text(json.dumps(results))
         print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
     shutil.rmtree(SCRATCH)
+    report.show(results, options.output.parent)
     return failed
 
 

@@ -1,6 +1,5 @@
 """The GPU as seen from outside every tenant, through NVML."""
 
-import statistics
 import threading
 import time
 
@@ -20,13 +19,22 @@ class Card:
         return pynvml.nvmlDeviceGetMemoryInfo(self.handle).used / MIB
 
     def busy_percent(self, start, end):
-        """The mean of the driver's utilisation figure, polled between two times on the monotonic clock."""
-        time.sleep(max(start - time.monotonic(), 0))
-        readings = []
-        while time.monotonic() < end:
-            readings.append(pynvml.nvmlDeviceGetUtilizationRates(self.handle).gpu)
-            time.sleep(0.05)
-        return statistics.fmean(readings)
+        """How much of the time between two readings of the monotonic clock the GPU was at work.
+
+        This is the card's own counter (GPM, from Hopper on). The figure that nvidia-smi shows is sampled,
+        and can fall into step with an even pattern of pauses.
+        """
+        request = pynvml.c_nvmlGpmMetricsGet_t(version=pynvml.NVML_GPM_METRICS_GET_VERSION, numMetrics=1)
+        request.metrics[0].metricId = pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL
+        samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]
+        for sample, moment in zip(samples, (start, end), strict=True):
+            time.sleep(max(moment - time.monotonic(), 0))
+            pynvml.nvmlGpmSampleGet(self.handle, sample)
+        request.sample1, request.sample2 = samples
+        pynvml.nvmlGpmMetricsGet(request)
+        for sample in samples:
+            pynvml.nvmlGpmSampleFree(sample)
+        return request.metrics[0].value
 
     def peak_during(self, action):
         """The result of `action`, and the most MiB that the card held while it ran."""

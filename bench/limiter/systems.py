@@ -6,14 +6,13 @@ import select
 import shlex
 import subprocess
 import sys
-import tempfile
 import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-SCRATCH = Path(tempfile.mkdtemp(prefix="aliquot-bench-", dir="/dev/shm"))
+SCRATCH = Path(f"/dev/shm/aliquot-bench-{uuid.uuid4().hex[:8]}")
 
 
 @dataclass(frozen=True)

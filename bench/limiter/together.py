@@ -1,12 +1,18 @@
 """Cases in which tenants compete."""
 
+import signal
+import time
 from contextlib import ExitStack, contextmanager
 
 from bench.limiter.alone import time_calls, window
 from bench.limiter.systems import Share, Worker, new_card
 
 PERCENTS = (10, 30, 60)
-UNLIKE = ("long kernels", "tiny kernels", "graph replay")
+MIXES = {
+    "trainers": ("training",) * 3,
+    "unlike work": ("long kernels", "tiny kernels", "memory-bound graphs"),
+    "unlike work, one host-bound": ("long kernels", "host-bound kernels", "memory-bound graphs"),
+}
 LONG_BACKGROUNDS = ("100 ms kernels", "100 ms graphs")
 
 
@@ -43,23 +49,28 @@ def race(workers, names, warm_up, seconds):
     return [worker.receive()["rate"] for worker in workers]
 
 
+def _steps_per_gpu_second(card, worker, name):
+    times = window(0.4, 1)
+    worker.send(run=name, times=times)
+    busy = card.busy_percent(*times[1:])
+    return worker.receive()["rate"] * 100 / busy
+
+
 def shares(card, systems, options):
-    """Throughput as a percent of the same work alone on the bare card: its part of the GPU time."""
-    cases = {"trainers": ("training",) * 3, "unlike work": UNLIKE}
-    results, alone = {case: {} for case in cases}, {}
+    """Percent of GPU time: steps done, times the GPU time that a step takes alone on the bare card."""
+    results, alone = {mix: {} for mix in MIXES}, {}
     with tenants(systems, [Share(compute=percent) for percent in PERCENTS]) as groups:
         for system, group in zip(systems, groups, strict=True):
             with in_turn(system, group) as workers:
-                for case, names in cases.items():
+                for mix, names in MIXES.items():
                     load(workers, names)
                     for worker, name in zip(workers, names, strict=True):
-                        if name not in alone:
-                            alone[name] = race([worker], [name], 0.5, options.seconds / 2)[0]
-                    rates = race(workers, names, 1, options.seconds * 1.5)
-                    results[case][system.name] = [
+                        alone[name] = alone.get(name) or _steps_per_gpu_second(card, worker, name)
+                    rates = race(workers, names, 1, options.seconds)
+                    results[mix][system.name] = [
                         100 * r / alone[n] for r, n in zip(rates, names, strict=True)
                     ]
-    return results
+    return results | {"steps per GPU second": alone}
 
 
 def _serve_beside(server, background, name, seconds):
@@ -88,6 +99,8 @@ def tail(card, systems, options):
                     )
                     answer["background"] = 100 * answer.pop("rate") / alone[name]
                     results.setdefault(name, {})[system.name] = answer
+                if system is systems[0]:
+                    results |= background.ask(profile="training")
     return results
 
 
@@ -113,4 +126,21 @@ def contended_launch(card, systems, options):
                     "idle": idle,
                     "busy": time_calls(system, Share(4096), "calls", shared)["launch"],
                 }
+    return results
+
+
+def faults(card, systems, options):
+    """The survivor's longest step, in ms, when a high-priority neighbour fails in the middle of its work."""
+    results = {}
+    for fault in (signal.SIGSTOP, signal.SIGKILL):
+        with tenants(systems[:2], [Share(), Share(compute=90, high=True)]) as groups:
+            for system, group in zip(systems, groups, strict=False):
+                with in_turn(system, group) as (survivor, victim):
+                    load([survivor, victim], ["small matmuls"] * 2)
+                    victim.send(run="small matmuls", times=window(0, 30))
+                    times = window(0.5, 1)
+                    survivor.send(run="small matmuls", times=times)
+                    time.sleep(times[1] - time.monotonic())
+                    victim.process.send_signal(fault)
+                    results.setdefault(fault.name, {})[system.name] = survivor.receive()["longest_ms"]
     return results

@@ -9,6 +9,7 @@ from aliquot.gpu.cuda import CUDA, CUDAError
 
 MIB = 1 << 20
 PIECE = 32 * MIB
+TOUCHED = PIECE  # managed memory reaches the card only where it is used
 PINNED = ON_DEVICE = 1
 FLOAT = 0x20
 
@@ -35,7 +36,7 @@ def pitched(cuda):
 
 def managed(cuda):
     def take():
-        cuda.call("cuMemsetD8_v2", cuda.get("cuMemAllocManaged", PIECE, 1), 1, PIECE)
+        cuda.call("cuMemsetD8_v2", cuda.get("cuMemAllocManaged", PIECE, 1), 1, TOUCHED)
         cuda.synchronize()
         return PIECE
 
@@ -62,7 +63,7 @@ def _mapped(release):
             cuda.call("cuMemSetAccess", address, PIECE, byref(Access(ON_DEVICE, 0, 3)), 1)
             if release:
                 cuda.call("cuMemRelease", handle)
-            cuda.call("cuMemsetD8_v2", address, 1, PIECE)
+            cuda.call("cuMemsetD8_v2", address, 1, 4096)
             return PIECE
 
         return take

@@ -30,14 +30,9 @@ def _captured(step):
     return lambda keep_tensors_alive=step: graph.replay()
 
 
-def memory_bound():
-    values = torch.rand(1 << 28, device="cuda")
-    return lambda: [values.add_(1) for _ in range(8)]
-
-
-def tiny_kernels():
-    values = torch.rand(4096, device="cuda")
-    return lambda: [values.add_(1) for _ in range(500)]
+def _additions(size, count):
+    values = torch.rand(size, device="cuda")
+    return lambda: [values.add_(1) for _ in range(count)]
 
 
 def training():
@@ -71,12 +66,14 @@ def half_idle():
 WORKLOADS = {
     "large matmuls": lambda: _matmuls(8192, 4),
     "graph replay": lambda: _captured(_matmuls(2048, 120)),
-    "memory-bound": memory_bound,
+    "memory-bound": lambda: _additions(1 << 28, 8),
     "training": training,
     "half idle": half_idle,
     "small matmuls": lambda: _matmuls(4096, 8),
     "long kernels": lambda: _matmuls(16384, 1),
-    "tiny kernels": tiny_kernels,
+    "tiny kernels": lambda: _additions(1 << 22, 500),
+    "host-bound kernels": lambda: _additions(4096, 500),
+    "memory-bound graphs": lambda: _captured(_additions(1 << 24, 60)),
     "100 ms kernels": lambda: _matmuls(32768, 1),
     "100 ms graphs": lambda: _captured(_matmuls(4096, 500)),
 }
@@ -96,7 +93,17 @@ def run(step, start, measure_from, until):
         previous = event
     torch.cuda.synchronize()
     first, last = numpy.interp([measure_from, until], finished, range(len(finished)))
-    return {"rate": (last - first) / (until - measure_from)}
+    longest = numpy.diff(finished)[max(int(first), 1) :].max(initial=0)
+    return {"rate": (last - first) / (until - measure_from), "longest_ms": 1000 * longest}
+
+
+def kernel_lengths(step):
+    """Microseconds, longest first, of the kernels in one step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sorted(((event.device_time, event.name[:60]) for event in on_gpu), reverse=True)
 
 
 def serve(step, start, measure_from, until):
@@ -129,6 +136,8 @@ def main():
             for _ in range(2):
                 steps[name]()
             torch.cuda.synchronize()
+        elif name := request.get("profile"):
+            answer = {"kernels": kernel_lengths(steps[name])}
         elif name := request.get("run"):
             answer = (serve if request.get("serve") else run)(steps[name], *request["times"])
         print(json.dumps(answer), flush=True)

@@ -1,5 +1,6 @@
 """Unmodified programs whose results must not change under a limit: `frameworks.py NAME` prints a digest."""
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -26,14 +27,14 @@ def _with_allocator(setting):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
         import torch
 
-        # Runs out of memory, with or without a limit, and has to carry on.
-        try:
-            torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
-        except torch.OutOfMemoryError:
-            for _ in range(4):
-                torch.ones(5 << 29, dtype=torch.uint8, device="cuda")
-            return _train()
-        raise AssertionError("a terabyte was given")
+        # Under a small limit it first runs out of memory, and has to carry on.
+        if (total := torch.cuda.mem_get_info()[1]) < 8 << 30:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                torch.empty(total, dtype=torch.uint8, device="cuda")
+                raise AssertionError("more than the limit was given")
+        for size in (9, 10, 11, 10):
+            torch.ones(size << 28, dtype=torch.uint8, device="cuda")
+        return _train()
 
     return program
 

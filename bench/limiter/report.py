@@ -1,0 +1,135 @@
+"""The benchmark's tables and plots. `python -m bench.limiter.report FILE` makes them again."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean, median
+
+from bench.limiter.systems import Aliquot, Bare
+
+COLOURS = {Aliquot.name: "#1f6feb", Bare.name: "#6e7781", "MPS": "#2da44e", "alone": "#000000"}
+OTHER_COLOUR = "#d4760a"
+
+
+def _table(title, cells):
+    """`cells` is by row, then by column."""
+    columns = list(dict.fromkeys(column for row in cells.values() for column in row))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for name, row in cells.items():
+        print(f"| {name} | {' | '.join(str(row.get(column, '-')) for column in columns)} |")
+
+
+def _by_case(by_system, describe):
+    cases = dict.fromkeys(case for row in by_system.values() for case in row)
+    return {
+        case: {system: describe(case, row[case]) for system, row in by_system.items() if case in row}
+        for case in cases
+    }
+
+
+def _each(by_case, describe):
+    return {case: {system: describe(row, system) for system in row} for case, row in by_case.items()}
+
+
+def memory(results):
+    def describe(_, answer):
+        return answer.get("error") or f"{answer['held_mib']:.0f} (peak {answer['peak_mib']:.0f})"
+
+    _table("MiB on the card", _by_case(results, describe))
+
+
+def programs(results):
+    _table("Digest", {name: row for name, row in results.items() if isinstance(row, dict)})
+
+
+def calls(results):
+    def describe(figure, values):
+        return f"{median(values):.2f} ({median(values) / median(results[Bare.name][figure]):.3f}x)"
+
+    _table("Microseconds", _by_case(results, describe))
+
+
+def caps(results):
+    def describe(name, by_cap):
+        (full_speed,) = results[Bare.name][name].values()
+        return ", ".join(
+            f"{run['busy']:.1f} ({100 * run['rate'] / full_speed['rate']:.0f})" for run in by_cap.values()
+        )
+
+    _table("GPU time (throughput) at each cap, %", _by_case(results, describe))
+
+
+def throughput(results):
+    _table(
+        "% of bare",
+        _each(results, lambda row, system: f"{100 * fmean(row[system]) / fmean(row[Bare.name]):.1f}"),
+    )
+
+
+def shares(results):
+    def describe(row, system):
+        return f"{' / '.join(f'{part:.1f}' for part in row[system])} = {sum(row[system]):.1f}"
+
+    _table("% of GPU time", _each({mix: row for mix, row in results.items() if Bare.name in row}, describe))
+
+
+def tail(results):
+    def describe(row, system):
+        run = row[system]
+        return f"{run['p99']:.2f} ms ({run['p99'] / results['alone']['p99']:.2f}x), {run['background']:.0f}%"
+
+    _table(
+        "p99, background", _each({name: row for name, row in results.items() if Bare.name in row}, describe)
+    )
+
+
+def sixteen(results):
+    cells = {
+        system: {
+            "Jain": f"{sum(rates) ** 2 / len(rates) / sum(rate**2 for rate in rates):.4f}",
+            "total, % of no limiter": f"{100 * sum(rates) / sum(results[Bare.name]):.1f}",
+        }
+        for system, rates in results.items()
+    }
+    _table("16 tenants", cells)
+
+
+def _plot_shares(axes, results):
+    runs = results["trainers"]
+    for place, (system, parts) in enumerate(runs.items()):
+        positions = [tenant + 0.8 * (place + 0.5) / len(runs) - 0.4 for tenant in range(3)]
+        axes.bar(positions, parts, 0.75 / len(runs), label=system, color=COLOURS.get(system, OTHER_COLOUR))
+    axes.hlines([10, 30, 60], [-0.45, 0.55, 1.55], [0.45, 1.45, 2.45], "black", "dashed", label="share")
+    axes.set_xticks(range(3), ["asks for 10%", "asks for 30%", "asks for 60%"])
+    axes.set(ylabel="Speed, % of one trainer alone", title="Three trainers on one GPU")
+
+
+def _plot_tail(axes, results):
+    for system, run in {"alone": results["alone"], **results["training"]}.items():
+        latencies = sorted(run["latencies"], reverse=True)
+        slower = [100 * (rank + 1) / len(latencies) for rank in range(len(latencies))]
+        axes.semilogy(latencies, slower, label=system, color=COLOURS.get(system, OTHER_COLOUR))
+    axes.set_yticks([100, 10, 1], ["100", "10", "1"])
+    axes.set(xlabel="Latency, ms", ylabel="Requests at least this slow, %", title="A server beside a trainer")
+
+
+def show(results, folder):
+    tables = {
+        table.__name__: table for table in (memory, programs, calls, caps, throughput, shares, tail, sixteen)
+    }
+    for name, result in results.items():
+        tables.get(name, lambda result, name=name: print(f"\n{name}: {result}"))(result)
+
+    from matplotlib.figure import Figure
+
+    for name, plot in {"shares": _plot_shares, "tail": _plot_tail}.items():
+        if name in results:
+            figure = Figure((6.4, 3.4), layout="constrained")
+            plot(axes := figure.subplots(), results[name])
+            figure.legend(loc="outside right upper", frameon=False)
+            axes.spines[["top", "right"]].set_visible(False)
+            figure.savefig(folder / f"{name}.png", dpi=120, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    show(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).parent)
