@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-packages e2e crds lint format
+.PHONY: setup demo test test-packages sanitize e2e crds lint format
 
 # Every target does its own set-up, so a fresh clone needs only Python and make.
 setup: .venv/installed
@@ -19,6 +19,11 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --ignore tests/e2e --ignore tests/packages $(ARGS)
+
+# The limiter's C tests again, under each sanitizer. Needs the system's C compiler.
+sanitize: setup
+	ALIQUOT_TEST_SANITIZER=address $(BIN)/pytest tests/limiter/test_native.py
+	ALIQUOT_TEST_SANITIZER=thread $(BIN)/pytest tests/limiter/test_native.py
 
 # Needs root and the package tools that .ci/run installs. It changes only throwaway trees.
 test-packages: setup

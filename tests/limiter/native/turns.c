@@ -1,0 +1,177 @@
+/* The rules for turns, played out on a fake clock. */
+#include "compute/turns.h"
+
+#include <string.h>
+
+#include "check.h"
+#include "compute/tuning.h"
+#include "grant.h"
+
+enum { MOST = 16 };
+#define TICK (100 * AQ_US)
+
+struct tenant {
+    int percent, priority;
+    int64_t kernel;       /* how long one piece of work takes */
+    int64_t on, off;      /* it has work for `on` of GPU time, and then none for `off` */
+    int64_t from, frozen; /* when it starts, and when it stops dead with its claim as it stands */
+    struct aq_record_head head;
+    int64_t left, worked, resumes, used, waiting_since, longest_wait;
+};
+
+static struct tenant tenants[MOST];
+static size_t count;
+static int64_t now;
+
+static size_t look_around(size_t own, struct aq_claim *self, struct aq_claim *others) {
+    size_t found = 0;
+    CHECK(aq_read_claim(&tenants[own].head, own, now, self));
+    for (size_t i = 0; i < count; i++) found += i != own && aq_read_claim(&tenants[i].head, i, now, &others[found]);
+    return found;
+}
+
+static void publish(struct tenant *tenant, bool running, bool waiting) {
+    tenant->head.leases[AQ_RUNNING] = running ? now + AQ_LEASE : 0;
+    tenant->head.leases[AQ_WAITING] = waiting ? now + AQ_LEASE : 0;
+    tenant->head.active_at = now;
+}
+
+static void ask(size_t own) {
+    struct tenant *tenant = &tenants[own];
+    struct aq_claim self, others[MOST];
+    size_t found = look_around(own, &self, others);
+    if (!aq_contends(&self)) {
+        tenant->head.virtual_time = aq_seal(self.virtual_time = aq_on_waking(&self, others, found, now));
+        tenant->waiting_since = now;
+    }
+    bool goes = aq_whom_to_wait_for(&self, others, found) < 0;
+    if (!goes && self.leases[AQ_RUNNING]) tenant->waiting_since = now;
+    if (goes && !self.leases[AQ_RUNNING]) tenant->longest_wait = aq_max(tenant->longest_wait, now - tenant->waiting_since);
+    if (goes) tenant->left = tenant->kernel ?: AQ_MS;
+    publish(tenant, goes, !goes);
+}
+
+static void work(size_t own) {
+    struct tenant *tenant = &tenants[own];
+    struct aq_claim self, others[MOST];
+    size_t found = look_around(own, &self, others);
+    tenant->head.virtual_time = aq_seal(aq_after_holding(&self, others, found, TICK));
+    tenant->used += TICK;
+    tenant->worked += TICK;
+    tenant->left -= TICK;
+    bool rests = !tenant->left && tenant->on && tenant->worked >= tenant->on;
+    if (rests) tenant->resumes = now + tenant->off, tenant->worked = 0;
+    publish(tenant, !rests, false);
+}
+
+#define PLAY(seconds, ...) play(seconds, (struct tenant[]){__VA_ARGS__}, AQ_COUNT(((struct tenant[]){__VA_ARGS__})))
+
+static void play(int seconds, const struct tenant *cast, size_t size) {
+    const int64_t start = 1000 * AQ_SECOND;
+    memcpy(tenants, cast, (count = size) * sizeof *cast);
+    for (struct tenant *tenant = tenants; tenant < tenants + count; tenant++) {
+        tenant->head.magic = AQ_RECORD_MAGIC;
+        tenant->head.version = AQ_RECORD_VERSION;
+        tenant->head.percent = (uint32_t)tenant->percent;
+        tenant->head.priority = (uint16_t)(tenant->priority ?: AQ_PRIORITY_NORMAL);
+        tenant->resumes = start + tenant->from;
+    }
+    for (now = start; now < start + seconds * AQ_SECOND; now += TICK)
+        for (size_t i = 0; i < count; i++) {
+            if (now < tenants[i].resumes || (tenants[i].frozen && now >= start + tenants[i].frozen)) continue;
+            if (!tenants[i].left) ask(i);
+            if (tenants[i].left) work(i);
+        }
+}
+
+static double percent_of(size_t index) {
+    int64_t total = 0;
+    for (size_t i = 0; i < count; i++) total += tenants[i].used;
+    return 100.0 * (double)tenants[index].used / (double)total;
+}
+
+static void shares(void) {
+    PLAY(10, {.percent = 10}, {.percent = 30}, {.percent = 60});
+    CHECK(NEAR(percent_of(0), 10, 0.3) && NEAR(percent_of(1), 30, 0.3) && NEAR(percent_of(2), 60, 0.3));
+    CHECK(NEAR(tenants[0].used + tenants[1].used + tenants[2].used, 10 * AQ_SECOND, 100 * AQ_MS));
+
+    PLAY(30, {.percent = 10, .kernel = 100 * AQ_MS}, {.percent = 30, .kernel = TICK}, {.percent = 60, .kernel = 3 * AQ_MS});
+    CHECK(NEAR(percent_of(0), 10, 0.5) && NEAR(percent_of(1), 30, 0.5));
+
+    /* A trainer's short break between steps does not cost it its share. */
+    PLAY(10, {.percent = 90, .on = 20 * AQ_MS, .off = 2 * TICK}, {.percent = 10});
+    CHECK(NEAR(percent_of(0), 90, 1.5));
+
+    PLAY(10, {.percent = 50}, {0}, {0});
+    CHECK(NEAR(percent_of(0), 50, 0.3) && NEAR(percent_of(1), 25, 0.3));
+    PLAY(10, {.percent = 100}, {0});
+    CHECK(NEAR(percent_of(1), 2, 0.3));
+
+    play(8, (struct tenant[MOST]){0}, MOST);
+    for (size_t i = 0; i < MOST; i++) CHECK(NEAR(percent_of(i), 6.25, 0.25));
+}
+
+static void waking(void) {
+    /* Five idle seconds earn nothing, and the borrowed time comes back within one turn. */
+    PLAY(10, {.percent = 50}, {.percent = 50, .from = 5 * AQ_SECOND});
+    CHECK(NEAR(tenants[1].used, 2500 * AQ_MS, 30 * AQ_MS));
+    PLAY(5, {.percent = 20}, {.percent = 80, .on = 3 * AQ_MS, .off = 17 * AQ_MS});
+    CHECK(tenants[1].longest_wait <= AQ_QUANTUM + 2 * AQ_MS && tenants[1].used > 700 * AQ_MS);
+}
+
+static void priorities(void) {
+    PLAY(2, {.priority = AQ_PRIORITY_HIGH, .percent = 1}, {.percent = 99});
+    CHECK(tenants[1].used == 0);
+    PLAY(2, {.priority = AQ_PRIORITY_HIGH, .on = 3 * AQ_MS, .off = 17 * AQ_MS}, {0}, {.priority = AQ_PRIORITY_LOW});
+    CHECK(tenants[0].longest_wait == 0 && percent_of(1) > 84 && tenants[2].used == 0);
+}
+
+/* Stopped at every point of its turn and of its wait, a tenant costs the other less than 100 ms. */
+static void faults(void) {
+    for (int priority = AQ_PRIORITY_NORMAL; priority <= AQ_PRIORITY_HIGH; priority++)
+        for (int64_t frozen = 100 * AQ_MS; frozen < 150 * AQ_MS; frozen += AQ_MS) {
+            PLAY(1, {.priority = priority, .frozen = frozen}, {0});
+            CHECK(tenants[1].used >= AQ_SECOND - tenants[0].used - 60 * AQ_MS);
+        }
+    _Static_assert(AQ_LEASE + AQ_LEASE / 2 < 100 * AQ_MS && AQ_LONGEST_EXCLUSIVE < 100 * AQ_MS, "the bound on a fault");
+}
+
+static void damaged_records(void) {
+    PLAY(1, {0});
+    struct aq_claim claim;
+    for (int round = 0; round < 200000; round++) {
+        struct aq_record_head head;
+        memcpy(&head, &tenants[0].head, sizeof head);
+        for (int bytes = 1 + rand() % 16; bytes > 0; bytes--) ((char *)&head)[rand() % (int)sizeof head] = (char)rand();
+        if (!aq_read_claim(&head, 1, now, &claim)) continue;
+        for (int lease = 0; lease < AQ_LEASES; lease++) CHECK(claim.leases[lease] < now + 100 * AQ_MS);
+        CHECK(claim.percent <= 100 && claim.active_at <= now);
+    }
+    tenants[0].head.virtual_time = 0;
+    CHECK(aq_read_claim(&tenants[0].head, 1, now, &claim) && !aq_contends(&claim));
+}
+
+static void wrapping(void) {
+    uint64_t nearly_full = aq_seal(((uint64_t)1 << 48) - 1000000);
+    PLAY(5, {.percent = 25, .head.virtual_time = nearly_full}, {.percent = 75, .head.virtual_time = nearly_full});
+    CHECK(NEAR(percent_of(0), 25, 0.5));
+}
+
+static void light_tenants(void) {
+    struct aq_claim light = {.id = 1, .percent = 20, .priority = AQ_PRIORITY_NORMAL, .light = true, .leases = {1}};
+    struct aq_claim heavy = {.id = 2, .percent = 60, .priority = AQ_PRIORITY_NORMAL, .leases = {1}};
+    struct aq_claim low = {.id = 3, .priority = AQ_PRIORITY_LOW};
+    CHECK(aq_whom_to_wait_for(&light, &heavy, 1) < 0 && aq_whom_to_wait_for(&heavy, &light, 1) < 0);
+    CHECK(aq_whom_to_wait_for(&low, &light, 1) == 0);
+    CHECK(aq_fair_percent(&light, &heavy, 1) == 25 && aq_fair_percent(&light, &low, 1) == 0);
+}
+
+int main(void) {
+    shares();
+    waking();
+    priorities();
+    faults();
+    damaged_records();
+    wrapping();
+    light_tenants();
+}

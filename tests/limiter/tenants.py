@@ -1,0 +1,86 @@
+"""Starting tenants on a simulated node, and watching them from outside."""
+
+import json
+import select
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from aliquot.limiter.state import StateDirectory
+
+ROOT = Path(__file__).parents[2]
+ALIQUOT = (sys.executable, "-m", "aliquot")
+ACTOR = (sys.executable, "-m", "tests.limiter.actor")
+
+
+class Actor:
+    """Calling it evaluates Python in the process, with the names of actor.py."""
+
+    def __init__(self, machine, command, environment):
+        self.machine = machine
+        self.process = subprocess.Popen(
+            command, env=environment, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+        self.pid = self.process.pid
+        machine.actors.append(self)
+
+    def __call__(self, source):
+        self.process.stdin.write(json.dumps(source).encode() + b"\n")
+        assert select.select([self.process.stdout], [], [], 60)[0], f"no answer to {source}"
+        line = self.process.stdout.readline()
+        assert line, f"ended with {self.process.wait()} at {source}"
+        return json.loads(line)
+
+    def started(self):
+        self("start()")
+        return self
+
+    def sibling(self, **variables):
+        """Another process of the same tenant."""
+        return Actor(self.machine, ACTOR, self("dict(os.environ)") | variables)
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+    @property
+    def tenant(self):
+        return self("os.environ['ALIQUOT_TENANT']")
+
+    @property
+    def record(self):
+        (path,) = self.machine.state.path.glob(f"gpus/*/{self.tenant}.usage")
+        return path
+
+
+class Machine:
+    def __init__(self, node):
+        self.node, self.state, self.actors = node, StateDirectory(node.state_folder), []
+
+    def run(self, flags="", **variables):
+        command = [*ALIQUOT, "run", *flags.split(), "--", *ACTOR]
+        return Actor(self, command, self.node.environment() | variables)
+
+    def bare(self, **variables):
+        return Actor(self, ACTOR, self.node.environment() | variables)
+
+    def held(self, gpu=0):
+        return self.node.memory_of(gpu=gpu, managed=True)
+
+    def gpu_percent(self, *actors, seconds=1.5):
+        """Each process's part of the coming seconds, by the driver's own count."""
+        began, before = time.monotonic(), [self.node.gpu_time_of(actor.pid) for actor in actors]
+        time.sleep(seconds)
+        after = [self.node.gpu_time_of(actor.pid) for actor in actors]
+        return [
+            100 * (end - start) / (time.monotonic() - began) for start, end in zip(before, after, strict=True)
+        ]
+
+
+def eventually(condition, seconds=20):
+    """For what a busy machine can delay but never bring about."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -1,0 +1,99 @@
+"""The compute cap, against the simulated driver's own count of GPU time.
+
+A busy machine can only make a tenant use less than its cap. So the upper bounds hold at once, and the
+lower ones are waited for.
+"""
+
+import pytest
+
+from aliquot.limiter.records import read_usage
+from tests.limiter.tenants import eventually
+
+
+def holds_at(machine, cap, *actors):
+    def reached():
+        used = sum(machine.gpu_percent(*actors, seconds=1))
+        # Beyond the margin there may be credit from time that went unused just before.
+        assert used <= cap + 3 + cap / 2
+        return abs(used - cap) <= 3
+
+    eventually(reached, seconds=40)
+
+
+@pytest.mark.parametrize("kind", ["plain", "per-thread", "cooperative", "ex", "graph"])
+def test_every_kind_of_launch_is_capped(machine, kind):
+    tenant = machine.run("--compute 25").started()
+    tenant(f"keep_busy({kind!r})")
+    holds_at(machine, 25, tenant)
+
+
+def test_short_kernels_are_capped(machine):
+    tenant = machine.run("--compute 10").started()
+    tenant("keep_busy('plain', 100_000)")
+    holds_at(machine, 10, tenant)
+
+
+def test_overlapping_streams_and_threads_use_the_gpu_once(machine):
+    tenant = machine.run("--compute 40").started()
+    tenant("[keep_busy(kind) for kind in ('stream', 'stream', 'per-thread')]")
+    holds_at(machine, 40, tenant)
+
+
+def test_processes_share_one_cap(machine):
+    tenant = machine.run("--compute 30").started()
+    sibling = tenant.sibling().started()
+    for actor in (tenant, sibling):
+        actor("keep_busy()")
+    holds_at(machine, 30, tenant, sibling)
+
+
+def test_an_overrun_is_paid_back(machine):
+    tenant = machine.run("--compute 20").started()
+    seconds = tenant(
+        "cuda.launch(spin, 0); began = time.monotonic()\n"
+        "for _ in range(3): cuda.launch(spin, 100 * MS); cuda.synchronize()\n"
+        "time.monotonic() - began"
+    )
+    assert seconds >= 0.7  # the third starts once two have been earned, less what credit there was
+
+
+def test_gaps_host_callbacks_and_capture_are_not_charged(machine):
+    tenant = machine.run("--compute 75").started()
+    tenant(
+        "stream = cuda.create_stream()\n"
+        "nap = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: time.sleep(0.02))\n"
+        "capture(stream, lambda: [cuda.launch(spin, 100 * MS, stream=stream) for _ in range(50)])\n"
+        "for _ in range(20):\n"
+        "    cuda.launch(spin, 3 * MS, stream=stream); cuda.call('cuLaunchHostFunc', stream, nap, None)\n"
+        "    cuda.launch(spin, 3 * MS, stream=stream); cuda.synchronize(); time.sleep(0.01)"
+    )
+    record, truth = tenant.record, machine.node.gpu_time_of(tenant.pid)
+    eventually(lambda: read_usage(record).gpu_seconds > 0.5 * truth)
+    assert read_usage(record).gpu_seconds < 1.5 * truth  # the waits are five times the work
+
+
+def test_the_gate_does_not_spoil_another_threads_capture(machine):
+    machine.run().started()("keep_busy()")
+    tenant = machine.run("--compute 50").started()
+    assert (
+        tenant(
+            "keep_busy('stream'); stream = cuda.create_stream()\n"
+            "def body(): [(cuda.launch(spin, MS, stream=stream), time.sleep(0.2)) for _ in range(2)]\n"
+            "cuda.status('cuGraphLaunch', capture(stream, body), stream)"
+        )
+        == 0
+    )
+
+
+def test_the_cap_survives_a_device_reset(machine):
+    tenant = machine.run("--compute 25").started()
+    tenant("[cuda.launch(spin, MS) for _ in range(20)]; cuda.call('cuDevicePrimaryCtxReset_v2', 0); start()")
+    tenant("keep_busy()")
+    holds_at(machine, 25, tenant)
+
+
+def test_an_uncapped_tenant_alone_is_not_gated(machine):
+    tenant = machine.run("--memory 1Gi --compute 25 --burst").started()
+    tenant("[cuda.launch(spin, MS) for _ in range(200)]; cuda.synchronize()")
+    usage = read_usage(tenant.record)
+    assert (usage.gate_seconds, usage.seconds_since_launch) == (0, None)
