@@ -17,9 +17,9 @@
     CALL(cuCtxGetCurrent) CALL(cuCtxGetDevice) CALL(cuCtxGetLimit) CALL(cuCtxPopCurrent_v2)                  \
     CALL(cuCtxPushCurrent_v2) CALL(cuDeviceGetAttribute) CALL(cuDeviceGetCount) CALL(cuDeviceGetUuid)        \
     CALL(cuDevicePrimaryCtxGetState) CALL(cuEventCreate) CALL(cuEventElapsedTime) CALL(cuEventQuery)         \
-    CALL(cuEventRecord) CALL(cuGraphChildGraphNodeGetGraph) CALL(cuGraphGetNodes) CALL(cuGraphNodeGetType)   \
+    CALL(cuGraphChildGraphNodeGetGraph) CALL(cuGraphGetNodes) CALL(cuGraphNodeGetType)                       \
     CALL(cuMemHostGetDevicePointer_v2) CALL(cuStreamGetCtx) CALL(cuStreamIsCapturing)                        \
-    CALL(cuStreamSynchronize) CALL(cuThreadExchangeStreamCaptureMode)                                        \
+    CALL(cuThreadExchangeStreamCaptureMode)                                                                  \
                                                                                                              \
     CALL(cuCtxFromGreenCtx) CALL(cuDeviceGetDefaultMemPool) CALL(cuDeviceGetGraphMemAttribute)               \
     CALL(cuDeviceGetMemPool) CALL(cuGraphMemAllocNodeGetParams) CALL(cuMemGetDefaultMemPool)                 \

@@ -39,10 +39,7 @@
         outcome;                                                                                             \
     })
 
-#define WAITING(s, arguments)                                                                                \
-    ({                                                                                                       \
-        if (aq_any_gate_on()) aq_gate_break(STREAM(s));                                                      \
-        real arguments;                                                                                      \
-    })
+#define BREAK(s) (aq_any_gate_on() ? aq_gate_break(STREAM(s)) : (void)0)
+#define WAITING(s, arguments) (BREAK(s), real arguments)
 
 #include "hooks.def"

@@ -25,6 +25,12 @@ static struct opened_gpu {
 static void lock_opening(void) { pthread_mutex_lock(&opening); }
 static void unlock_opening(void) { pthread_mutex_unlock(&opening); }
 
+/* Slots are owned through the open file, so a child that goes on to use the GPU has to open its own. */
+static void forget_in_child(void) {
+    memset(opened, 0, sizeof opened);
+    unlock_opening();
+}
+
 /* Without a grant, processes share a budget if they name the same accounting file, as under HAMi. */
 static void limit_by_environment(void) {
     const char *state = getenv("ALIQUOT_STATE_DIR"), *cache = getenv("CUDA_DEVICE_MEMORY_SHARED_CACHE");
@@ -38,12 +44,13 @@ static const char *_Atomic library_path;
 /* The grant lies beside the path that we were loaded by, so no variable can hide or replace it. */
 static void find_grant(void) {
     const char *library = library_path, *slash = strrchr(library, '/');
-    pthread_atfork(lock_opening, unlock_opening, unlock_opening);
+    pthread_atfork(lock_opening, unlock_opening, forget_in_child);
     snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash - library) : 0, library);
-    snprintf(grant_path, sizeof grant_path, "%s/etc", folder);
-    bool tenant_was_removed = library[0] == '/' && access(folder, F_OK) != 0;
-    if ((slash && access(grant_path, F_OK) == 0) || tenant_was_removed) {
-        snprintf(grant_path, sizeof grant_path, "%s/etc/grant", folder);
+    snprintf(grant_path, sizeof grant_path, "%s/gpus", folder);
+    bool in_tenant_folder = slash && access(grant_path, F_OK) == 0;
+    bool tenant_was_removed = folder[0] == '/' && access(folder, F_OK) != 0;
+    snprintf(grant_path, sizeof grant_path, "%s/etc/grant", folder);
+    if (in_tenant_folder || tenant_was_removed || (slash && access(grant_path, F_OK) == 0)) {
         const char *problem = aq_read_grant(grant_path, &grant);
         if (problem) aq_notice("refusing the GPU, because the grant %s cannot be read: %s", grant_path, problem);
         standing = problem ? AQ_BROKEN : AQ_GRANTED;

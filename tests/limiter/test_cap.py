@@ -33,6 +33,18 @@ def test_short_kernels_are_capped(machine):
     holds_at(machine, 10, tenant)
 
 
+@pytest.mark.parametrize("wait", ["cuda.synchronize()", "cuda.synchronize(0)", "cuda.read(address, 4)"])
+def test_a_kernel_that_is_only_sometimes_long_is_charged_in_full(machine, wait):
+    tenant = machine.run("--compute 50").started()
+    tenant(
+        "address = cuda.allocate(4)\n"
+        "for _ in range(15):\n"
+        f"    [cuda.launch(spin, 5000) for _ in range(200)]; cuda.launch(spin, 30 * MS); {wait}"
+    )
+    record, truth = tenant.record, machine.node.gpu_time_of(tenant.pid)
+    eventually(lambda: read_usage(record).gpu_seconds > 0.7 * truth)
+
+
 def test_overlapping_streams_and_threads_use_the_gpu_once(machine):
     tenant = machine.run("--compute 40").started()
     tenant("[keep_busy(kind) for kind in ('stream', 'stream', 'per-thread')]")

@@ -77,6 +77,20 @@ def test_processes_share_one_budget_and_a_dead_one_is_credited(machine, tenant):
     assert tenant("status_of(cuda.allocate, 600 * MIB)") == 0
 
 
+def test_workers_forked_after_an_nvml_query_share_the_budget(machine):
+    tenant = machine.run("--memory 1Gi")
+    assert tenant(
+        "import pynvml as n; n.nvmlInit(); n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0))\n"
+        "answers, statuses = os.pipe(), []\n"
+        "for _ in range(2):\n"
+        "    if os.fork() == 0:\n"
+        "        start(); os.write(answers[1], bytes([status_of(cuda.allocate, 600 * MIB)]))\n"
+        "        os.close(1); os.read(0, 1); os._exit(0)\n"
+        "    statuses += os.read(answers[0], 1)\n"
+        "statuses"
+    ) == [0, OUT_OF_MEMORY]
+
+
 def test_a_context_that_does_not_fit_is_refused(tenant):
     tenant("fill()")
     assert tenant.sibling()("status_of(start)") == OUT_OF_MEMORY

@@ -74,11 +74,16 @@ def test_it_picks_a_gpu_with_room_and_shows_only_that(machine_with):
         second("os.popen('nvidia-smi --query-gpu=index,uuid --format=csv,noheader').read()")
         == f"0, {both[1]}\n"
     )
-    assert run(machine, "--gpu", both[1][:12], "printenv", "CUDA_VISIBLE_DEVICES").stdout.strip() == both[1]
-    assert (
-        run(machine, "printenv", "CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": "1"}).stdout.strip()
-        == both[1]
-    )
+    assert both[1] in run(machine, "--gpu", both[1][:12], "nvidia-smi", "-L").stdout
+    assert both[1] in run(machine, "nvidia-smi", "-L", env={"CUDA_VISIBLE_DEVICES": "1"}).stdout
+    assert second("os.environ['CUDA_VISIBLE_DEVICES']") == "0"
+
+
+def test_a_tenant_without_a_memory_share_leaves_booked_memory_alone(machine):
+    booked = machine.run("--memory 8Gi")
+    assert booked.tenant
+    machine.run("--compute 25").started()("fill(256 * MIB)")
+    assert booked.started()("status_of(cuda.allocate, cuda.memory_info()[1] - 200 * MIB)") == 0
 
 
 def test_tenants_that_start_together_never_overbook(machine):

@@ -64,25 +64,29 @@ bool aq_wait_for_admission(struct aq_lane *lane, int64_t cost) {
     struct aq_record *record = gate->gpu->file.record;
     const struct aq_timer *timer = lane->timer;
     CUstream stream = lane->stream;
-    int64_t arrived = aq_now(), now = arrived;
+    int64_t arrived = aq_now(), now = arrived, shut_before = aq_door_time_shut(&gate->door, arrived);
     bool waiting = false, has_room = false, usable = true;
     for (;;) {
         aq_harvest(gate);
         now = aq_now();
         int cap = aq_cap_in_force(gate);
         int64_t debt = cap ? aq_debt(record, cap, now) : 0;
+        /* Work that stands at the door is not stuck, so that time does not wear our patience. */
+        bool at_door = aq_door_is_shut(&gate->door);
+        int64_t since = arrived + aq_door_time_shut(&gate->door, now) - shut_before;
         int64_t pause = wait_for_cap(debt, cost, now - arrived), nap = pause;
-        if (!nap && !has_room) has_room = !(nap = wait_for_room(lane, cost, queue_limit(lane, debt), arrived, now));
+        if (!nap && !has_room) has_room = !(nap = wait_for_room(lane, cost, queue_limit(lane, debt), since, now));
+        if (at_door && !has_room && !pause) nap = aq_max(nap, aq_min((now - arrived) / 8, LONGEST_POLL));
         struct aq_watch watch = {0};
         /* Work that queues behind a stalled kernel could not use a turn, and may be what frees it. */
-        bool needs_turn = gate->has_neighbours && !(lane->oldest && gate->overrunning && aq_is_stalled(lane, now));
+        bool needs_turn = gate->has_neighbours && (at_door || !(lane->oldest && gate->overrunning && aq_is_stalled(lane, now)));
         if (!nap && (!needs_turn || aq_take_turn(gate, now, &watch, &nap))) break;
 
         set_waiting(gate, &waiting, watch.word, now);
         gate->pausers += pause > 0;
         pthread_mutex_unlock(&gate->lock);
         aq_wait_for_change(&watch, watch.word != NULL, nap);
-        if (pause || watch.word) record->time_at_gate += aq_now() - now;
+        if (pause || watch.word || at_door) record->time_at_gate += aq_now() - now;
         pthread_mutex_lock(&gate->lock);
         gate->pausers -= pause > 0;
         if (!(usable = lane->timer == timer && lane->stream == stream && !gate->stopped)) break;

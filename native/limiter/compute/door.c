@@ -20,7 +20,7 @@ static bool has_knocked(const struct aq_door *door) {
 }
 
 static void set_shut(struct aq_door *door, struct aq_record_head *head, bool shut, int64_t now) {
-    if (shut == (door->time_shut < 0)) return;
+    if (shut == aq_door_is_shut(door)) return;
     head->parked = false;
     for (int index = 0; index < AQ_DOOR_WORDS; index++) {
         word_of(door, index)[KNOCKED] = false;

@@ -34,6 +34,8 @@ bool aq_door_prepare(struct aq_gate *gate, struct aq_door_handle *handle, CUcont
 void aq_door_place(struct aq_door_handle *handle, CUstream stream);
 void aq_door_release(struct aq_door_handle *handle);
 
+static inline bool aq_door_is_shut(const struct aq_door *door) { return door->time_shut < 0; }
+
 static inline int64_t aq_door_time_shut(const struct aq_door *door, int64_t now) {
     int64_t total = door->time_shut;
     return total < 0 ? total + now : total;

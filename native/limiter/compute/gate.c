@@ -118,10 +118,19 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
         return false;
     }
 
+    /* Launches that slip in behind stuck work go without events, which would fill the driver's queue. */
+    bool slips_in = lane->patience_spent && cost < gate->segment_work;
+    if (slips_in && lane->open && lane->overdraft > 0) {
+        lane->overdraft--;
+        add_launch(lane, aq_max(cost, 0), now);
+        return false;
+    }
+
     bool unknown = !known;
     bool alone = unknown || !known->until_sample || now - lane->launched_at >= AQ_QUIET_SPELL || cost >= gate->segment_work;
+    alone &= !slips_in;
     if (known && alone) aq_plan_sample(&gate->costs, known);
-    if (known && !alone) known->until_sample--;
+    if (known && !alone && known->until_sample) known->until_sample--;
     aq_close_segment(lane);
     if (!aq_wait_for_admission(lane, unknown && cost < AQ_SEGMENT_WORK ? -1 : cost)) return false;
 
@@ -169,6 +178,21 @@ void aq_gate_leave(struct aq_lane *lane, bool launched) {
 void aq_gate_break(CUstream stream) {
     struct aq_lane *lane = lock_lane(stream);
     if (lane) close_and_unlock(lane);
+}
+
+void aq_gate_break_recent(void) {
+    CUcontext current = NULL;
+    if (aq_any_gate_on()) aq_cuda.cuCtxGetCurrent(&current);
+    for (const struct recent_lane *known = recent; current && known < recent + AQ_COUNT(recent); known++) {
+        if (known->context != current) continue;
+        struct aq_lane *lane = known->lane;
+        aq_lock_eagerly(&lane->gate->lock);
+        /* Destroying a stream closes its segment, so one that is open shows that the stream still exists. */
+        if (serves(lane, known) && lane->open && aq_stream_executes(lane->stream))
+            close_and_unlock(lane);
+        else
+            pthread_mutex_unlock(&lane->gate->lock);
+    }
 }
 
 struct aq_gate *aq_gate_create(struct aq_gpu *gpu) {

@@ -16,8 +16,10 @@ static inline bool aq_any_gate_on(void) { return atomic_load_explicit(&aq_gates_
 /* Blocks until the work may go. A result other than NULL goes to aq_gate_leave after the launch. */
 struct aq_lane *aq_gate_enter(CUstream stream, struct aq_work work);
 void aq_gate_leave(struct aq_lane *lane, bool launched);
-/* The stream is about to wait for something, which must not be timed as work. */
+/* The stream or the host is about to wait, which must not be timed as work. */
 void aq_gate_break(CUstream stream);
+/* The same for the streams that this thread has used last. */
+void aq_gate_break_recent(void);
 
 struct aq_gate *aq_gate_create(struct aq_gpu *gpu);
 /* Looks for neighbours, switches the gate on or off, and charges what has finished. */

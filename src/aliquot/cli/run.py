@@ -34,7 +34,8 @@ def command(
 ) -> None:
     """Run a program on a share of a GPU.
 
-    CMD and all its children are one tenant, with one budget. They see only their GPU, as large as the share.
+    CMD and the children that inherit its environment are one tenant, with one budget. They see only their
+    GPU, as large as the share.
     """
     request = Request(
         name=name or PurePath(program[0]).name,
@@ -45,8 +46,8 @@ def command(
         gpu=gpu,
     )
     state = StateDirectory()
-    grant = book(request, state)
+    booking = book(request, state)
     try:
-        become(program, tenant_environment(grant, state, os.environ))
+        become(program, tenant_environment(booking, state, os.environ))
     finally:  # reached only if the command could not start
-        state.remove_tenant(grant.tenant)
+        state.remove_tenant(booking.grant.tenant)

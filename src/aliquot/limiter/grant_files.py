@@ -1,4 +1,4 @@
-"""The grant file, which the limiter reads. docs/formats.md describes it."""
+"""The grant file, which the limiter reads. docs/limiter.md describes it."""
 
 import re
 from urllib.parse import quote, unquote

@@ -33,6 +33,13 @@ class Request:
     gpu: str | None = None
 
 
+@dataclass(frozen=True)
+class Booking:
+    grant: Grant
+    ceiling: int | None = None
+    """For a tenant that books no memory: the bytes that it may take without touching others' shares."""
+
+
 def open_driver() -> NVML:
     try:
         return NVML()
@@ -107,7 +114,7 @@ def _remove_ended_tenants(state: StateDirectory) -> None:
                 state.remove_tenant(tenant)
 
 
-def book(request: Request, state: StateDirectory) -> Grant:
+def book(request: Request, state: StateDirectory) -> Booking:
     """Place the share. It stays booked while this process, or any that inherits its descriptors, lives."""
     if not LIMITER.is_file():
         raise AliquotError(f"the limiter is missing from {LIMITER}: install Aliquot again")
@@ -129,19 +136,25 @@ def book(request: Request, state: StateDirectory) -> Grant:
             grant = Grant(RUN_PREFIX + os.urandom(6).hex(), request.name, {chosen.gpu.uuid: share})
             state.create_tenant(grant)
             (state.tenant_folder(grant.tenant) / LIMITER.name).symlink_to(LIMITER)
-            booking = records.hold_open(state.record_path(grant.tenant, chosen.gpu.uuid))
-    os.set_inheritable(booking, True)
+            lease = records.hold_open(state.record_path(grant.tenant, chosen.gpu.uuid))
+    os.set_inheritable(lease, True)
     with suppress(OSError):
-        fcntl.fcntl(booking, fcntl.F_DUPFD, _LOWEST_BOOKING_FD)
-        os.close(booking)
-    return grant
+        fcntl.fcntl(lease, fcntl.F_DUPFD, _LOWEST_BOOKING_FD)
+        os.close(lease)
+    return Booking(
+        grant, max(chosen.unbooked, MIB) if memory is None and chosen.unbooked < chosen.capacity else None
+    )
 
 
-def tenant_environment(grant: Grant, state: StateDirectory, base: Mapping[str, str]) -> dict[str, str]:
+def tenant_environment(booking: Booking, state: StateDirectory, base: Mapping[str, str]) -> dict[str, str]:
+    grant = booking.grant
+    ceiling = {"CUDA_DEVICE_MEMORY_LIMIT": str(booking.ceiling)} if booking.ceiling else {}
     preload = [str(state.tenant_folder(grant.tenant) / LIMITER.name), *filter(None, [base.get("LD_PRELOAD")])]
     return {
+        **ceiling,
         **base,
         "LD_PRELOAD": ":".join(preload),
-        "CUDA_VISIBLE_DEVICES": ",".join(grant.shares),
+        # The limiter counts these within the grant. UUIDs would break vLLM, which expects numbers.
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(grant.shares)))),
         "ALIQUOT_TENANT": grant.tenant,
     }

@@ -15,6 +15,8 @@ class Room:
     capacity: int
     """Bytes that can be granted on the empty card."""
     memory: int
+    unbooked: int
+    """Bytes that no share has booked, whoever may be using them."""
     compute: int
     tenants: tuple[str, ...]
 
@@ -35,9 +37,15 @@ def room_on(gpu: GPU, capacity: int, used_on_card: int, tenants: Iterable[Tenant
         booked += max(share.memory or 0, usage.memory if usage else 0)
         accounted += usage.memory if usage else 0
         compute += share.compute or 0
+    unbooked = capacity - sum(tenant.grant.shares[gpu.uuid].memory or 0 for tenant in here)
     free = capacity - booked - max(used_on_card - accounted, 0)
     return Room(
-        gpu, capacity, max(free, 0), max(100 - compute, 0), tuple(tenant.grant.name for tenant in here)
+        gpu,
+        capacity,
+        max(free, 0),
+        unbooked,
+        max(100 - compute, 0),
+        tuple(tenant.grant.name for tenant in here),
     )
 
 
