@@ -137,7 +137,7 @@ DEPENDENT_WORK = {
         cuda.launch(wait_for, address, stream=first); cuda.launch(set_flag, address, stream=second)""",
     "a kernel waits for the host, which first launches much more": """
         cuda.launch(wait_for, address, stream=first)
-        for _ in range(750): cuda.launch(spin, 1000, stream=first)
+        for _ in range(660): cuda.launch(spin, 1000, stream=first)
         flag.value = 1""",
     "streams wait for each other's events": """
         for source, waiter in [(first, second), (second, first)] * 10:

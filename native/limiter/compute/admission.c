@@ -23,6 +23,7 @@ static int64_t queue_limit(const struct aq_lane *lane, int64_t debt) {
  * long itself. */
 static bool is_crowded(const struct aq_lane *lane, int64_t cost, int64_t limit) {
     if (!lane->oldest) return false;
+    if (lane->queued_own_commands >= AQ_QUEUE_OWN_COMMANDS) return true;
     if (lane->queued_launches >= AQ_QUEUE_LAUNCHES || (cost < 0 && lane->queued_unknown >= 2)) return true;
     return lane->queued_work - lane->oldest->predicted + aq_max(cost, 0) > limit;
 }

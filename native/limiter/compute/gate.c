@@ -36,7 +36,8 @@ static void add_launch(struct aq_lane *lane, int64_t cost, int64_t now) {
 
 static bool fits_open_segment(const struct aq_lane *lane, const struct aq_cost *cost, int64_t now) {
     return lane->admitted && cost && cost->until_sample && now - lane->launched_at < AQ_QUIET_SPELL &&
-           lane->open->predicted + cost->mean < lane->gate->segment_work && lane->open->launches < AQ_SEGMENT_LAUNCHES;
+           lane->open->predicted + cost->mean < lane->gate->segment_work && lane->open->launches < AQ_SEGMENT_LAUNCHES &&
+           lane->open->doors < AQ_SEGMENT_DOORS;
 }
 
 /* Doors are spaced by the most that work may take, since one kernel often serves many sizes. */
@@ -95,13 +96,16 @@ static struct aq_lane *lock_lane(CUstream stream) {
     return lane;
 }
 
-static void place_door(struct aq_lane *lane, int64_t longest) {
+/* Returns whether it placed one. */
+static bool place_door(struct aq_lane *lane, int64_t longest) {
     struct aq_door_handle *door = &lane->timer->door;
-    if (needs_door(lane, longest)) {
+    bool needed = needs_door(lane, longest);
+    if (needed) {
         if (aq_door_prepare(lane->gate, door, lane->timer->context)) aq_door_place(door, lane->stream);
         lane->work_since_door = 0;
     }
     lane->work_since_door += longest;
+    return needed;
 }
 
 /* Returns whether the segment has to be closed after this launch. */
@@ -113,7 +117,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     note_gap(gate, now);
     if (fits_open_segment(lane, known, now)) {
         known->until_sample--;
-        place_door(lane, longest);
+        lane->open->doors += place_door(lane, longest);
         add_launch(lane, cost, now);
         return false;
     }
@@ -136,9 +140,10 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
 
     if (cost < 0) cost = UNKNOWN_COST;
     aq_close_segment(lane); /* another thread may have opened one while we waited */
-    place_door(lane, longest);
+    bool after_door = place_door(lane, longest);
     now = aq_now();
     if (!aq_open_segment(lane, work, now)) return false;
+    lane->open->doors = after_door;
     lane->open->unknown = unknown;
     lane->admitted = !alone;
     lane->closers += alone;

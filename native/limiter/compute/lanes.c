@@ -103,6 +103,7 @@ void aq_abandon_segment(struct aq_lane *lane) {
 static void count_queued(struct aq_lane *lane, const struct aq_segment *segment, int sign) {
     lane->queued_work += sign * segment->predicted;
     lane->queued_launches += sign * segment->launches;
+    lane->queued_own_commands += sign * 2 * (1 + segment->doors);
     lane->queued_unknown += sign * segment->unknown;
 }
 

@@ -14,7 +14,7 @@ struct aq_segment {
     int64_t opened_at, closed_at; /* on the host's clock */
     int64_t predicted;
     int64_t door_shut_before;
-    int launches;
+    int launches, doors;
     bool unknown;        /* its one launch has never been timed */
     struct aq_work work; /* the first launch */
 };
@@ -39,8 +39,8 @@ struct aq_lane {
 
     struct aq_segment *open;           /* has its start event */
     struct aq_segment *oldest, *newest; /* have both, and are not yet seen to be finished */
-    int64_t queued_work;               /* these three: over the closed segments */
-    int queued_launches, queued_unknown;
+    int64_t queued_work;               /* these: over the closed segments */
+    int queued_launches, queued_unknown, queued_own_commands;
     int overdraft, patience_spent;
 
     int64_t launched_at, progress_at, drains_at;

@@ -6,6 +6,7 @@
 /* Timing. A segment is a run of launches on one stream between two events. */
 #define AQ_SEGMENT_WORK (1 * AQ_MS)
 #define AQ_SEGMENT_LAUNCHES 320
+#define AQ_SEGMENT_DOORS 24
 #define AQ_QUIET_SPELL (1 * AQ_MS) /* after such a gap a program may be doing something else: measure afresh */
 
 /* Work queued on one stream. */
@@ -13,6 +14,7 @@
 #define AQ_QUEUE_TAKING_TURNS (4 * AQ_MS)
 #define AQ_QUEUE_WITHOUT_DOOR (200 * AQ_US) /* below a higher priority, where queued work cannot be stopped */
 #define AQ_QUEUE_LAUNCHES 640
+#define AQ_QUEUE_OWN_COMMANDS 256 /* our events and doors, which take places in the driver's queue too */
 #define AQ_QUEUE_PATIENCE (100 * AQ_MS)
 
 /* The cap. */
