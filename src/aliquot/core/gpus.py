@@ -1,7 +1,10 @@
 """What a GPU is, apart from how it was found."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+
+from aliquot.core.mig.parts import GPUInstance, MigDevice, MigProfile
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,46 @@ class GPU:
     """The bytes of `memory` that the driver keeps for itself."""
     mig_capable: bool = False
     mig_enabled: bool = False
+    mig_pending: bool = False
+    """Whether the other MIG mode has been set, and waits for a reset."""
+    mig_profiles: tuple[MigProfile, ...] = ()
+    """Older drivers list none until MIG is on."""
+    gpu_instances: tuple[GPUInstance, ...] = ()
+    mig_devices: tuple[MigDevice, ...] = ()
+    mig: MigDevice | None = None
+    """Set where this is not a card, but a MIG device that `with_mig_devices` has dressed as one."""
+
+    @property
+    def number(self) -> str:
+        """For people: `1`, or `1:2` for a MIG device."""
+        return f"{self.index}:{self.mig.index}" if self.mig else str(self.index)
 
     @property
     def usable_memory(self) -> int | None:
         """The bytes that processes can hold between them, contexts included."""
         return None if self.memory is None else self.memory - self.reserved_memory
+
+
+def with_mig_devices(gpus: Iterable[GPU]) -> list[GPU]:
+    """Each GPU, followed by its MIG devices, which are offered, held and probed just as GPUs are."""
+    listed = []
+    for gpu in gpus:
+        listed.append(gpu)
+        listed += [
+            GPU(
+                uuid=device.uuid,
+                index=gpu.index,
+                minor=gpu.minor,
+                name=f"{gpu.name} MIG {device.profile}",
+                memory=device.memory,
+                pci_address=gpu.pci_address,
+                compute_capability=gpu.compute_capability,
+                numa_node=gpu.numa_node,
+                mig=device,
+            )
+            for device in gpu.mig_devices
+        ]
+    return listed
 
 
 @dataclass(frozen=True)
