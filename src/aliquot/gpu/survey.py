@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from aliquot.core.gpus import GPU, GPUProcess, Link
+from aliquot.core.gpus import GPU, GPUProcess, Link, with_mig_devices
 from aliquot.gpu.nvml import NVML, GPULostError, NVMLError, XIDEvent
 
 _MOST_XIDS_AT_ONCE = 256
@@ -10,7 +10,7 @@ _MOST_XIDS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Inventory:
-    """What does not change while the driver stays loaded."""
+    """What does not change while the driver and the MIG layout stay."""
 
     driver_version: str
     cuda_version: tuple[int, int]
@@ -18,6 +18,11 @@ class Inventory:
     lost: dict[int, str]
     """By index, why the driver cannot describe a GPU that it counts."""
     links: dict[frozenset[str], Link]
+
+    @property
+    def devices(self) -> list[GPU]:
+        """The GPUs and their MIG devices."""
+        return with_mig_devices(self.gpus)
 
 
 @dataclass(frozen=True)
