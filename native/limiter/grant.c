@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+#define SPACES " \t"
+#define NOT_A_GRANT "it is not ASCII text that starts with aliquot-grant=1"
 
 enum { LARGEST_GRANT = 16384 };
 
@@ -30,44 +32,70 @@ static bool copy_name(const char *text, char *out, size_t size) {
     return true;
 }
 
-static bool parse_gpu(char *line, char *uuid, struct aq_share *share) {
+/* Unknown keys are skipped, so that a later release can add some without a new version. A limit that is
+ * mistyped must therefore not pass for one. */
+static bool is_key_and_value(const char *word) {
+    if (*word < 'a' || *word > 'z') return false;
+    word += strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_-");
+    if (*word != '=') return false;
+    while (*++word)
+        if (*word < '!' || *word > '~' || *word == '=') return false;
+    return true;
+}
+
+static bool read_priority(const char *text, enum aq_priority *out) {
+    static const char *const names[] = {"low", "normal", "high"};
+    for (size_t i = 0; i < AQ_COUNT(names); i++) {
+        *out = (enum aq_priority)(AQ_PRIORITY_LOW + i);
+        if (strcmp(text, names[i]) == 0) return true;
+    }
+    return false;
+}
+
+/* `word` is the first of its line, and `rest` is where strtok_r goes on. */
+static const char *parse_line(char *word, char **rest, struct aq_grant *grant) {
+    const char *uuid = value_of(word, "gpu"), *first = word, *value;
     int64_t memory = 0, percent = 0, burst = 0;
     enum aq_priority priority = AQ_PRIORITY_NORMAL;
-    for (char *rest, *word = strtok_r(line, " ", &rest); word; word = strtok_r(NULL, " ", &rest)) {
-        const char *value;
-        if ((value = value_of(word, "gpu")) && !copy_name(value, uuid, AQ_UUID_SIZE)) return false;
-        if ((value = value_of(word, "memory")) && !read_number(value, INT64_MAX, &memory)) return false;
-        if ((value = value_of(word, "compute")) && !read_number(value, 100, &percent)) return false;
-        if ((value = value_of(word, "burst")) && !read_number(value, 1, &burst)) return false;
-        if ((value = value_of(word, "priority"))) {
-            if (strcmp(value, "low") == 0)
-                priority = AQ_PRIORITY_LOW;
-            else if (strcmp(value, "high") == 0)
-                priority = AQ_PRIORITY_HIGH;
-            else if (strcmp(value, "normal") != 0)
-                return false;
-        }
+    for (; word; word = strtok_r(NULL, SPACES, rest)) {
+        if (!is_key_and_value(word)) return "a word is not key=value, with the key in lower case";
+        if (!uuid && (value = value_of(word, "tenant")) && !copy_name(value, grant->tenant, sizeof grant->tenant))
+            return "its tenant is malformed";
+        bool sound = (value = value_of(word, "memory"))     ? read_number(value, INT64_MAX, &memory)
+                     : (value = value_of(word, "compute"))  ? read_number(value, 100, &percent)
+                     : (value = value_of(word, "burst"))    ? read_number(value, 1, &burst)
+                     : (value = value_of(word, "priority")) ? read_priority(value, &priority)
+                                                            : true;
+        if (!sound) return "a share is malformed";
+        if ((value && !uuid) || (word != first && value_of(word, "gpu"))) return "each GPU needs a line of its own";
     }
-    *share = (struct aq_share){memory, (int)percent, burst || percent == 100 ? 0 : (int)percent, priority};
-    return true;
+    if (!uuid) return NULL;
+    if (aq_find_granted(grant, uuid) >= 0) return "it names a GPU twice";
+    if (grant->gpu_count == AQ_MAX_GPUS) return "it names too many GPUs";
+    if (!copy_name(uuid, grant->gpus[grant->gpu_count].uuid, AQ_UUID_SIZE)) return "a GPU's UUID is malformed";
+    int cap = burst || percent == 100 ? 0 : (int)percent;
+    grant->gpus[grant->gpu_count++].share = (struct aq_share){memory, (int)percent, cap, priority};
+    return NULL;
+}
+
+static const char *check_version(const char *word) {
+    const char *value = value_of(word, "aliquot-grant");
+    int64_t version;
+    if (!value || *value == '0' || !read_number(value, INT64_MAX, &version)) return NOT_A_GRANT;
+    return version > 1 ? "it comes from a newer Aliquot than this limiter" : NULL;
 }
 
 const char *aq_parse_grant(char *text, struct aq_grant *grant) {
     memset(grant, 0, sizeof *grant);
-    char *rest, *line = strtok_r(text, "\n", &rest);
-    const char *value = line ? value_of(line, "aliquot-grant") : NULL;
-    if (!value) return "it is not a grant file";
-    if (strcmp(value, "1") != 0) return "it comes from a newer Aliquot than this limiter";
-
-    /* Unknown keys are skipped, so that a later release can add some without a new version. */
-    while ((line = strtok_r(NULL, "\n", &rest))) {
-        if ((value = value_of(line, "tenant")) && !copy_name(value, grant->tenant, sizeof grant->tenant))
-            return "its tenant is malformed";
-        if (!value_of(line, "gpu")) continue;
-        if (grant->gpu_count == AQ_MAX_GPUS) return "it names too many GPUs";
-        size_t index = grant->gpu_count++;
-        if (!parse_gpu(line, grant->gpus[index].uuid, &grant->gpus[index].share)) return "a share is malformed";
+    bool begun = false;
+    for (char *lines, *line = strtok_r(text, "\r\n", &lines); line; line = strtok_r(NULL, "\r\n", &lines)) {
+        char *rest, *word = strtok_r(line, SPACES, &rest);
+        if (!word) continue;
+        const char *problem = (begun ? NULL : check_version(word)) ?: parse_line(word, &rest, grant);
+        if (problem) return problem;
+        begun = true;
     }
+    if (!begun) return NOT_A_GRANT;
     return grant->tenant[0] && grant->gpu_count ? NULL : "it lacks a tenant or a GPU";
 }
 
@@ -76,9 +104,10 @@ const char *aq_read_grant(const char *path, struct aq_grant *grant) {
     if (fd < 0) return strerror(errno);
     char *text = calloc(1, LARGEST_GRANT + 1);
     ssize_t length = text ? read(fd, text, LARGEST_GRANT) : -1;
-    const char *problem = length < 0                ? strerror(errno)
-                          : length == LARGEST_GRANT ? "it is too large"
-                                                    : aq_parse_grant(text, grant);
+    const char *problem = length < 0                       ? strerror(errno)
+                          : length == LARGEST_GRANT        ? "it is too large"
+                          : strlen(text) != (size_t)length ? NOT_A_GRANT
+                                                           : aq_parse_grant(text, grant);
     free(text);
     close(fd);
     return problem;

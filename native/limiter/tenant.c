@@ -1,6 +1,7 @@
 #include "tenant.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -104,7 +105,12 @@ static void make_shared_directories(char *path) {
     for (char *end = path + strlen(folder); end; end = *end ? strchrnul(end + 1, '/') : NULL) {
         char separator = *end;
         *end = '\0';
-        if (mkdir(path, 01777) == 0) chmod(path, 01777);
+        /* The owner of the directory above could put a link in its place at once. */
+        int made = mkdir(path, 01777) == 0 ? open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC) : -1;
+        if (made >= 0) {
+            fchmod(made, 01777);
+            close(made);
+        }
         *end = separator;
     }
 }
@@ -116,7 +122,10 @@ static bool open_gpu(struct aq_gpu *gpu, const char *uuid, int index) {
     if (!adopt_share(gpu, &grant)) return false;
 
     char path[PATH_MAX + AQ_TENANT_SIZE + 8];
-    snprintf(path, sizeof path, "%s/%s" AQ_RECORD_SUFFIX, gpu->directory, grant.tenant);
+    /* Where another user owns the GPU's directory, the record lies beside the grant and is only linked there. */
+    snprintf(path, sizeof path, "%s/etc/%.47s" AQ_RECORD_SUFFIX, folder, uuid);
+    if (standing != AQ_GRANTED || access(path, F_OK) != 0)
+        snprintf(path, sizeof path, "%s/%s" AQ_RECORD_SUFFIX, gpu->directory, grant.tenant);
     if (standing == AQ_SELF_LIMITED) make_shared_directories(gpu->directory);
     const char *problem = aq_open_record(&gpu->file, path, standing == AQ_SELF_LIMITED);
     if (problem) {

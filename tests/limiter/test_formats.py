@@ -14,6 +14,7 @@ from aliquot.core.shares import Grant, Priority, Share
 from aliquot.limiter import records
 from aliquot.limiter.grant_files import format_grant, parse_grant
 from aliquot.limiter.state import StateDirectory
+from tests.limiter.tenants import ALIQUOT
 
 GRANT_1 = """\
 aliquot-grant=1
@@ -38,6 +39,19 @@ def test_version_1_of_the_grant_file():
 def test_a_newer_grant_file_is_refused():
     with pytest.raises(InputError, match="newer"):
         parse_grant(GRANT_1.replace("grant=1", "grant=2"))
+
+
+@pytest.mark.parametrize("newer", ["grant", "record"])
+def test_a_card_is_not_shared_with_a_tenant_from_a_newer_release(machine, newer):
+    tenant = machine.run("--memory 1g")
+    if newer == "grant":
+        (path := machine.state.tenant_folder(tenant.tenant) / "etc/grant").chmod(0o644)
+        path.write_text(path.read_text().replace("grant=1", "grant=2"))
+    else:
+        tenant.record.write_bytes(RECORD_1[:8] + struct.pack("=I", 2) + RECORD_1[12:])
+    assert tenant("status_of(start)") == 800
+    result = machine.node.run([*ALIQUOT, "run", "--memory", "1g", "true"])
+    assert (result.returncode, "version 2, from a newer Aliquot" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("share", [Share(memory=0), Share(compute=0), Share(compute=101)])

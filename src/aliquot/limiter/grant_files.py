@@ -1,17 +1,23 @@
-"""The grant file, which the limiter reads. docs/limiter.md describes it."""
+"""The grant file, which the limiter reads. docs/formats.md describes it.
+
+`parse_grant` and native/limiter/grant.c accept the same files and read the same from them.
+"""
 
 import re
 from urllib.parse import quote, unquote
 
 from aliquot.core.errors import InputError
 from aliquot.core.shares import Grant, Priority, Share
+from aliquot.core.versions import NewerFormat
 
 VERSION = 1
 MOST_GPUS = 32
 LARGEST_FILE = 16383
 _LONGEST_NAME = 400
 _TENANT = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,198}")
-_UUID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,46}")
+_UUID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,46}")
+_WORD = re.compile(r"([a-z][a-z0-9_-]*)=([!-~]*)")
+_MOST = {"memory": 10**18 - 1, "compute": 100, "burst": 1}
 
 
 def check_tenant_id(tenant: str) -> str:
@@ -52,23 +58,43 @@ def format_grant(grant: Grant) -> str:
 
 
 def parse_grant(text: str) -> Grant:
-    lines = [dict(word.partition("=")[::2] for word in line.split(" ")) for line in text.split("\n") if line]
-    if not lines or "aliquot-grant" not in lines[0]:
-        raise InputError("this is not a grant file")
-    if lines[0]["aliquot-grant"] != str(VERSION):
-        raise InputError("this grant file comes from a newer Aliquot: upgrade to read it")
-    fields = {key: value for line in lines if "gpu" not in line for key, value in line.items()}
-    try:
-        shares = {
-            line["gpu"]: Share(
-                memory=int(line.get("memory", 0)) or None,
-                compute=int(line.get("compute", 0)) or None,
-                burst=line.get("burst") == "1",
-                priority=Priority(line.get("priority", "normal")),
-            )
-            for line in lines
-            if "gpu" in line
-        }
-    except ValueError as error:
-        raise InputError(f"a share in this grant file is malformed: {error}") from error
+    lines = [words for line in re.split(r"[\r\n]", text) if (words := re.findall(r"[^ \t]+", line))]
+    version = re.fullmatch(r"aliquot-grant=([1-9][0-9]{0,17})", lines[0][0]) if lines else None
+    if version is None:
+        raise InputError("this is not a grant file: it must be ASCII text that starts with aliquot-grant=1")
+    if int(version[1]) > VERSION:
+        raise NewerFormat("its grant file", version[1], VERSION)
+    if len(text) > LARGEST_FILE:
+        raise InputError(f"a grant file has {LARGEST_FILE} bytes at most")
+    fields: dict[str, str] = {}
+    shares: dict[str, Share] = {}
+    for words in lines:
+        pairs = [_pair(word) for word in words]
+        if pairs[0][0] != "gpu":
+            for key, value in pairs:
+                if key in ("gpu", "priority", *_MOST):
+                    raise InputError(f"in a grant file, {key}= belongs on a line that starts with gpu=")
+                fields[key] = check_tenant_id(value) if key == "tenant" else value
+        elif (uuid := pairs[0][1]) in shares or any(key == "gpu" for key, _ in pairs[1:]):
+            raise InputError("a grant file has one line for each GPU")
+        else:
+            shares[uuid] = _share(pairs)
     return _check(Grant(fields.get("tenant", ""), unquote(fields.get("name", "")), shares))
+
+
+def _pair(word: str) -> tuple[str, str]:
+    """Unknown keys are skipped, so a limit that is mistyped must not pass for one."""
+    if (match := _WORD.fullmatch(word)) is None or "=" in match[2]:
+        raise InputError(f"{word[:60]!r} in a grant file is not key=value, with the key in lower case")
+    return match[1], match[2]
+
+
+def _share(pairs: list[tuple[str, str]]) -> Share:
+    for key, value in pairs:
+        if key in _MOST and not (re.fullmatch(r"[0-9]{1,18}", value) and int(value) <= _MOST[key]):
+            raise InputError(f"{key}={value[:60]} in a grant file is not a whole number up to {_MOST[key]}")
+        if key == "priority" and value not in tuple(Priority):
+            raise InputError(f"priority={value[:60]} in a grant file is not one of {', '.join(Priority)}")
+    given = dict(pairs)
+    memory, compute, burst = (int(given.get(key, 0)) for key in _MOST)
+    return Share(memory or None, compute or None, bool(burst), Priority(given.get("priority", "normal")))

@@ -131,6 +131,7 @@ def book(request: Request, state: StateDirectory) -> Booking:
             chosen = room.choose(
                 [_room_on(nvml, gpu, state) for gpu in gpus], request.memory, request.compute
             )
+            state.refuse_newer_tenants(chosen.gpu.uuid)
             memory = max(request.memory.on_card(chosen.capacity), MIB) if request.memory else None
             share = Share(memory, request.compute, request.burst, request.priority)
             grant = Grant(RUN_PREFIX + os.urandom(6).hex(), request.name, {chosen.gpu.uuid: share})

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aliquot.core.shares import Priority, Share
+from aliquot.core.versions import NewerFormat
 
 VERSION = 1
 SIZE = 102_400
@@ -143,6 +144,27 @@ def read_usage(path: Path) -> Usage | None:
             return _read(fd)
     except OSError:
         return None
+
+
+def check_version(path: Path) -> None:
+    with open_untrusted(path) as fd:
+        magic, version, *_ = _SHARE.unpack(os.pread(fd, _SHARE.size, 0).ljust(_SHARE.size, b"\0"))
+    if magic == _MAGIC and version > VERSION:
+        raise NewerFormat("its usage record", version, VERSION)
+
+
+def trim(path: Path) -> bool:
+    """Cuts off what lies past a record's end. Returns whether there was any."""
+    try:
+        status = path.lstat()
+        # Room can be set aside past the end without changing the size. Pages can be as large as 64 KiB.
+        if status.st_size <= SIZE and status.st_blocks * 512 < SIZE + (64 << 10):
+            return False
+        with open_untrusted(path, os.O_WRONLY) as fd:
+            os.ftruncate(fd, SIZE)
+    except OSError:
+        return False
+    return True
 
 
 def supply_figure(path: Path, before: Usage, measured: int) -> bool:

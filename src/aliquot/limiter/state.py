@@ -6,8 +6,15 @@
 
 The limiter looks for `etc/grant` and `gpus` beside the path that it was loaded by. That is a link in the
 tenant's folder under `aliquot run`, and a mount in a container.
+
+On one machine these folders belong to whoever came first, who could replace what is in them, that link
+included. So another user's `aliquot run` keeps its files where they are safe:
+
+    STATE.TENANT/               the tenant's folder, in or else beside the state directory
+    ...etc/UUID.usage           its usage record, of which gpus/ has a hard link for the neighbours
 """
 
+import errno
 import os
 import shutil
 import tempfile
@@ -18,8 +25,9 @@ from pathlib import Path, PurePosixPath
 
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.libraries import LIMITER
-from aliquot.core.shares import Grant
-from aliquot.limiter import grant_files, records
+from aliquot.core.shares import Grant, Share
+from aliquot.core.versions import NewerFormat
+from aliquot.limiter import folders, grant_files, records
 from aliquot.limiter.records import Usage
 
 DEFAULT_PATH = Path("/dev/shm/aliquot")
@@ -66,22 +74,50 @@ def _write_whole(path: Path, content: bytes, mode: int) -> None:
 class StateDirectory:
     def __init__(self, path: Path | None = None) -> None:
         self.path = (path or Path(os.environ.get("ALIQUOT_STATE_DIR") or DEFAULT_PATH)).absolute()
+        self._created: dict[str, Path] = {}
+        """Never looked up again, since another user can make a folder of the same tenant's name."""
+
+    def _places_for(self, tenant: str) -> list[Path]:
+        usual = self.path / "tenants" / grant_files.check_tenant_id(tenant)
+        if not tenant.startswith(RUN_PREFIX):
+            return [usual]
+        return [usual, *(home / f"{self.path.name}.{tenant}" for home in (self.path, self.path.parent))]
 
     def tenant_folder(self, tenant: str) -> Path:
-        return self.path / "tenants" / grant_files.check_tenant_id(tenant)
+        places = self._places_for(tenant)
+        return self._created.get(tenant) or next(filter(os.path.isdir, places), places[0])
 
-    def record_path(self, tenant: str, uuid: str) -> Path:
+    def _listed_record(self, tenant: str, uuid: str) -> Path:
         return self.path / "gpus" / uuid / f"{tenant}{records.SUFFIX}"
 
+    def _private_record(self, tenant: str, uuid: str) -> Path:
+        return self.tenant_folder(tenant) / "etc" / f"{uuid}{records.SUFFIX}"
+
+    def record_path(self, tenant: str, uuid: str) -> Path:
+        if tenant.startswith(RUN_PREFIX) and os.path.lexists(private := self._private_record(tenant, uuid)):
+            return private
+        return self._listed_record(tenant, uuid)
+
     def make_shared(self, *below: str) -> Path:
-        """Sticky and open to all, like /tmp: any user can add to it, and none can remove what others add."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for depth in range(len(below) + 1):
-            folder = self.path.joinpath(*below[:depth])
-            with suppress(FileExistsError):
-                folder.mkdir()
-                folder.chmod(0o1777)
+            folders.make_shared(folder := self.path.joinpath(*below[:depth]))
         return folder
+
+    def _is_safe(self, *below: str) -> bool:
+        return all(folders.is_safe(self.path.joinpath(*below[:depth])) for depth in range(len(below) + 1))
+
+    def _choose_folder(self, tenant: str) -> Path:
+        usual, *others = self._places_for(tenant)
+        if not others or self._is_safe("tenants"):
+            return usual
+        if self._is_safe():
+            return others[0]
+        if folders.is_safe(self.path.parent, of_the_system=True):
+            return others[1]
+        raise OSError(
+            errno.EPERM, "another user could replace this tenant's files there, so root must own it"
+        )
 
     def create_tenant(self, grant: Grant, *, any_user: bool = False) -> None:
         """Repeating this keeps the usage records, and gives running processes the new shares.
@@ -90,21 +126,35 @@ class StateDirectory:
         writable; keep other users of the host out by the mode of a folder above the state directory.
         """
         text = grant_files.format_grant(grant)
-        folder = self.tenant_folder(grant.tenant)
         try:
             self.make_shared("tenants")
+            folder = self._created[grant.tenant] = self._choose_folder(grant.tenant)
             for readable in (folder, folder / "etc"):
-                readable.mkdir(exist_ok=True)
+                readable.mkdir(0o755, exist_ok=True)
                 readable.chmod(0o755)
             with suppress(FileExistsError):
-                (folder / "gpus").symlink_to("../../gpus")
+                (folder / "gpus").symlink_to(os.path.relpath(self.path / "gpus", folder))
             for uuid, share in grant.shares.items():
-                self.make_shared("gpus", uuid)
-                if not (record := self.record_path(grant.tenant, uuid)).exists():
-                    _write_whole(record, records.blank_record(share), 0o666 if any_user else 0o644)
-            _write_whole(folder / "etc" / "grant", text.encode(), 0o444)
+                self._create_record(grant.tenant, uuid, share, 0o666 if any_user else 0o644)
+            # A container that restarts must not need room that its neighbours may have taken.
+            if self.grant_of(grant.tenant) != grant:
+                _write_whole(folder / "etc" / "grant", text.encode(), 0o444)
         except OSError as error:
             raise self.unusable(error) from error
+
+    def _create_record(self, tenant: str, uuid: str, share: Share, mode: int) -> None:
+        self.make_shared("gpus", uuid)
+        listed = self._listed_record(tenant, uuid)
+        apart = tenant.startswith(RUN_PREFIX) and not self._is_safe("gpus", uuid)
+        if not (record := self._private_record(tenant, uuid) if apart else listed).exists():
+            _write_whole(record, records.blank_record(share), mode)
+            if apart:
+                listed.hardlink_to(record)
+
+    def trim_records(self) -> list[str]:
+        """Cuts back the records that have grown, and returns their tenants."""
+        grown = [path for path in self.path.glob(f"gpus/*/*{records.SUFFIX}") if records.trim(path)]
+        return [path.stem for path in grown]
 
     def unusable(self, error: OSError) -> AliquotError:
         return AliquotError(
@@ -115,22 +165,38 @@ class StateDirectory:
     def remove_tenant(self, tenant: str) -> None:
         for uuid in _names_in(self.path / "gpus"):
             with suppress(OSError):
-                self.record_path(tenant, uuid).unlink()
+                self._listed_record(tenant, uuid).unlink()
         shutil.rmtree(self.tenant_folder(tenant), ignore_errors=True)
+        self._created.pop(tenant, None)
 
     def tenant_ids(self) -> list[str]:
         """Every tenant that has a folder, also one that has ended or is half written."""
-        return _names_in(self.path / "tenants")
+        prefix = f"{self.path.name}."
+        names = (*_names_in(self.path), *_names_in(self.path.parent))
+        apart = {name.removeprefix(prefix) for name in names if name.startswith(prefix + RUN_PREFIX)}
+        return sorted({*_names_in(self.path / "tenants"), *apart})
+
+    def _read_grant(self, tenant: str) -> Grant:
+        with records.open_untrusted(self.tenant_folder(tenant) / "etc" / "grant") as fd:
+            return grant_files.parse_grant(os.read(fd, grant_files.LARGEST_FILE + 1).decode("latin-1"))
 
     def grant_of(self, tenant: str) -> Grant | None:
         try:
-            with records.open_untrusted(self.tenant_folder(tenant) / "etc" / "grant") as fd:
-                grant = grant_files.parse_grant(
-                    os.read(fd, grant_files.LARGEST_FILE).decode(errors="replace")
-                )
+            grant = self._read_grant(tenant)
         except (OSError, InputError):
             return None
         return grant if grant.tenant == tenant else None
+
+    def refuse_newer_tenants(self, uuid: str) -> None:
+        """Raises if the GPU has a tenant whose booking we could not count, or with which no turns work."""
+        for path in filter(records.is_in_use, self.path.glob(f"gpus/{uuid}/*{records.SUFFIX}")):
+            try:
+                records.check_version(path)
+                self._read_grant(path.stem)
+            except NewerFormat as error:
+                raise AliquotError(f"cannot share {uuid} with tenant {path.stem!r}: {error}") from error
+            except (OSError, InputError):
+                continue
 
     def is_in_use(self, grant: Grant) -> bool:
         return any(records.is_in_use(self.record_path(grant.tenant, uuid)) for uuid in grant.shares)
