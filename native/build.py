@@ -35,6 +35,8 @@ LIBRARIES: tuple[Library, ...] = (
     Library("sim/libnvidia-ptxjitcompiler.so.1", ("sim/compiler.c",)),
     Library("sim/libnvidia-nvvm.so.4", ("sim/compiler.c",)),
     Library("sim/nvidia-smi", ("sim/smi/*.c",), program=True),
+    Library("sim/nvidia-cuda-mps-control", ("sim/node.c", "sim/mps/control/*.c"), program=True),
+    Library("sim/nvidia-cuda-mps-server", ("sim/node.c", "sim/mps/server.c"), program=True),
     # The limiter. Its own references to the hooks must not be bound to anyone else's functions.
     Library("libaliquot.so", ("limiter/**/*.c",), ("-Wl,-Bsymbolic",)),
 )

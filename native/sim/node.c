@@ -182,13 +182,15 @@ double recent_load(struct recent *recent) {
   return (double)MIN(busy, SECOND) / SECOND;
 }
 
-void gpu_format_uuid(unsigned gpu, char text[UUID_TEXT_SIZE]) {
+void format_uuid(const uint8_t bytes[16], char text[UUID_TEXT_SIZE]) {
   text += sprintf(text, "GPU");
   for (int i = 0; i < 16; i++) {
     bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-    text += sprintf(text, starts_group ? "-%02x" : "%02x", node->gpus[gpu].uuid[i]);
+    text += sprintf(text, starts_group ? "-%02x" : "%02x", bytes[i]);
   }
 }
+
+void gpu_format_uuid(unsigned gpu, char text[UUID_TEXT_SIZE]) { format_uuid(node->gpus[gpu].uuid, text); }
 
 uint64_t clock_now(void) {
   struct timespec now;

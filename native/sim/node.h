@@ -36,6 +36,7 @@ unsigned process_visible_pid(struct process *process);
 // Asking the kernel who is alive is slow. Without that, the figure may be too high but never too low.
 uint64_t gpu_used_memory(unsigned gpu, bool check_liveness);
 uint64_t gpu_free_memory(unsigned gpu);
+void format_uuid(const uint8_t bytes[16], char text[UUID_TEXT_SIZE]);
 void gpu_format_uuid(unsigned gpu, char text[UUID_TEXT_SIZE]);
 
 void recent_add(struct recent *recent, uint64_t from, uint64_t until);

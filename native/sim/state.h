@@ -21,6 +21,8 @@ enum feature {
   FEATURE_HBM = 16,
 };
 
+enum { COMPUTE_MODE_PROHIBITED = 2, COMPUTE_MODE_EXCLUSIVE = 3 };
+
 enum fabric { FABRIC_NONE, FABRIC_UP, FABRIC_DOWN };
 
 // Each entry has the number of a period in its high half, and its nanoseconds of work in the low.
@@ -36,6 +38,8 @@ struct gpu {
   uint32_t compute_major, compute_minor, multiprocessors, threads_per_multiprocessor;
   uint32_t features, nvlinks, sm_mhz, memory_mhz, idle_watts, max_watts, bytes_per_nanosecond;
   _Atomic uint32_t lost;
+  // NVML's number for it.
+  _Atomic uint32_t compute_mode;
   // The end of the last time slice that any process has booked.
   _Atomic uint64_t booked_until;
   _Atomic uint64_t gpu_time, bytes_moved, bytes_to_host, bytes_from_host;

@@ -1,4 +1,5 @@
 #include "driver.h"
+#include "mps/protocol.h"
 
 #define DEFAULT_STACK 1024
 #define DEFAULT_HEAP (8 * MIB)
@@ -23,8 +24,9 @@ CUresult context_current(CUcontext *context) { return context_check(*context = t
 // Every thread that the card can hold at once has a stack set aside, and as much again besides.
 // The heap takes nothing until a kernel uses it, which none does here.
 static uint64_t footprint_of(CUcontext context) {
+  if (mps_is_server()) return MPS_SERVER_MEMORY;
   const struct gpu *gpu = device_gpu(context->device);
-  uint64_t threads = (uint64_t)gpu->multiprocessors * gpu->threads_per_multiprocessor;
+  uint64_t threads = (uint64_t)mps_multiprocessors(gpu) * gpu->threads_per_multiprocessor;
   uint64_t stacks = threads * (MAX(context->limits[CU_LIMIT_STACK_SIZE], DEFAULT_STACK) - DEFAULT_STACK);
   return round_up(MAX(threads * 2 * DEFAULT_STACK, SMALLEST_FOOTPRINT) + stacks, PAGE);
 }
@@ -32,6 +34,7 @@ static uint64_t footprint_of(CUcontext context) {
 static CUresult activate(CUcontext context) {
   static uint64_t contexts;
   REQUIRE(!device_gpu(context->device)->lost, UNKNOWN);
+  REQUIRE(device_admits(context->device), DEVICE_UNAVAILABLE);
   context->limits[CU_LIMIT_STACK_SIZE] = DEFAULT_STACK;
   context->limits[CU_LIMIT_MALLOC_HEAP_SIZE] = DEFAULT_HEAP;
   context->limits[CU_LIMIT_PRINTF_FIFO_SIZE] = MIB;
@@ -213,6 +216,7 @@ CUresult cuCtxSynchronize_v2(CUcontext context) {
   TRY(capture_check_context_wait(context));
   engine_drain(context);
   pools_release_excess();
+  TRY(mps_check_server());
   return context_check(context);
 }
 

@@ -28,8 +28,7 @@ uint64_t thread_number(void) {
   return number ? number : (number = ++threads);
 }
 
-// An entry of CUDA_VISIBLE_DEVICES is an index, or enough of a UUID to tell it from the others.
-static int find_entry(const char *entry, size_t length, const unsigned *present, int count) {
+int device_find(const char *entry, size_t length, const unsigned *present, int count) {
   if (strncmp(entry, "GPU-", 4)) {
     char *end;
     long index = strtol(entry, &end, 10);
@@ -50,14 +49,14 @@ static CUresult choose_devices(void) {
   unsigned present[MAX_GPUS], chosen = 0;
   int count = 0;
   for (unsigned gpu = 0; gpu < node->gpu_count; gpu++)
-    if (node_shows_gpu(gpu) && !node->gpus[gpu].lost) present[count++] = gpu;
+    if (node_shows_gpu(gpu) && !node->gpus[gpu].lost && mps_shows_gpu(gpu)) present[count++] = gpu;
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
   device_count = list ? 0 : count;
   memcpy(indices, present, (size_t)count * sizeof *present);
   while (list && *list) {
     list += strspn(list, " ");
     size_t length = strcspn(list, ",");
-    int found = find_entry(list, length, present, count);
+    int found = device_find(list, length, present, count);
     // A bad entry ends the list, but a repeated one spoils it.
     if (found < 0) break;
     REQUIRE(!(chosen & 1u << found), INVALID_DEVICE);
@@ -77,7 +76,9 @@ static CUresult start(void) {
   REQUIRE(attachment != DRIVER_NOT_LOADED, NO_DEVICE);
   REQUIRE(attachment != VERSION_MISMATCH, SYSTEM_DRIVER_MISMATCH);
   node_wait_while_hung();
+  TRY(mps_join());
   TRY(choose_devices());
+  mps_read_variables(indices, device_count);
   REQUIRE(node_has_device_file("nvidia-uvm"), UNKNOWN);
   REQUIRE(node->fabric != FABRIC_DOWN, SYSTEM_NOT_READY);
   REQUIRE(self = node_join(), OUT_OF_MEMORY);
@@ -105,6 +106,14 @@ bool device_exists(CUdevice device) { return device >= 0 && device < device_coun
 struct gpu *device_gpu(CUdevice device) { return &node->gpus[indices[device]]; }
 struct usage *device_usage(CUdevice device) { return &self->usage[indices[device]]; }
 
+bool device_admits(CUdevice device) {
+  uint32_t mode = device_gpu(device)->compute_mode;
+  if (mode != COMPUTE_MODE_EXCLUSIVE || mps_is_client()) return mode != COMPUTE_MODE_PROHIBITED;
+  for (struct process *other = node->processes; other < node->processes + node_process_count(); other++)
+    if (other->usage[indices[device]].contexts && process_is_alive(other)) return false;
+  return true;
+}
+
 static uint64_t usable_memory(CUdevice device) {
   return device_gpu(device)->memory - device_gpu(device)->reserved_memory;
 }
@@ -116,6 +125,8 @@ static bool has_room(CUdevice device, uint64_t size) {
 
 // Takes first and looks again afterwards, so that racing processes cannot both have the last bytes.
 CUresult device_charge(CUdevice device, uint64_t size) {
+  TRY(mps_check_server());
+  REQUIRE(size <= mps_room(device), OUT_OF_MEMORY);
   while (size) {
     REQUIRE(size <= usable_memory(device) && has_room(device, size), OUT_OF_MEMORY);
     device_usage(device)->memory += size;
@@ -174,14 +185,16 @@ CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) {
 
 CUresult cuMemGetInfo_v2(size_t *free_size, size_t *total_size) {
   ENTER_CONTEXT();
-  if (free_size) *free_size = gpu_free_memory(indices[context->device]);
+  if (free_size) *free_size = MIN(gpu_free_memory(indices[context->device]), mps_room(context->device));
   if (total_size) *total_size = usable_memory(context->device);
   return CUDA_SUCCESS;
 }
 
 static uint32_t attribute_of(const struct gpu *gpu, CUdevice_attribute attribute) {
   switch (attribute) {
-  case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return gpu->multiprocessors;
+  case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return mps_multiprocessors(gpu);
+  case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: return mps_is_client();
+  case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: return gpu->compute_mode;
   case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return gpu->threads_per_multiprocessor;
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return gpu->compute_major;
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return gpu->compute_minor;

@@ -87,11 +87,28 @@ extern pthread_mutex_t driver_lock;
 CUresult driver_enter(void);
 void driver_leave(CUresult *entered);
 uint64_t thread_number(void);
+// An index into `present`, or enough of a UUID to tell it from the others. -1 if it names none.
+int device_find(const char *entry, size_t length, const unsigned *present, int count);
 bool device_exists(CUdevice device);
+// Whether the compute mode lets this process have a context.
+bool device_admits(CUdevice device);
 struct gpu *device_gpu(CUdevice device);
 struct usage *device_usage(CUdevice device);
 CUresult device_charge(CUdevice device, uint64_t size);
 void device_credit(CUdevice device, uint64_t size);
+
+// mps.c
+
+bool mps_is_server(void);
+bool mps_is_client(void);
+CUresult mps_join(void);
+bool mps_shows_gpu(unsigned gpu);
+// `gpus` are the process's devices, in its own order.
+void mps_read_variables(const unsigned *gpus, int count);
+// The bytes that this one process may still take.
+uint64_t mps_room(CUdevice device);
+uint32_t mps_multiprocessors(const struct gpu *gpu);
+CUresult mps_check_server(void);
 
 // contexts.c
 

@@ -1,7 +1,7 @@
 // GPU time. Each process plays its own streams forward on a model clock that follows the real one,
 // so a thread that wakes late changes no timestamp. Its streams overlap fully. To run at all it
 // books a slice at the end of the GPU's shared timeline, which makes processes take turns, and
-// one that stops or dies leaves at most one slice behind.
+// one that stops or dies leaves at most one slice behind. An MPS client books nothing, and so overlaps.
 #include <signal.h>
 
 #include "driver.h"
@@ -126,6 +126,11 @@ static struct outlook settle(struct engine *engine, uint64_t now) {
 }
 
 static void book_slice(struct engine *engine, struct gpu *gpu, uint64_t length) {
+  if (mps_is_client()) {
+    engine->slice_start = engine->time;
+    engine->slice_end = engine->time + length;
+    return;
+  }
   uint64_t booked = gpu->booked_until;
   do {
     engine->slice_start = MAX(booked, engine->time);

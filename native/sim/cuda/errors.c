@@ -33,6 +33,8 @@ static const struct error {
     ERROR(NOT_SUPPORTED, "not supported"),
     ERROR(SYSTEM_NOT_READY, "the NVSwitch fabric is not up"),
     ERROR(SYSTEM_DRIVER_MISMATCH, "the library and the kernel module differ in version"),
+    ERROR(MPS_CONNECTION_FAILED, "the MPS server cannot be reached"),
+    ERROR(MPS_RPC_FAILURE, "the MPS server has gone"),
     ERROR(STREAM_CAPTURE_UNSUPPORTED, "not allowed during a capture"),
     ERROR(STREAM_CAPTURE_INVALIDATED, "an earlier call ruined the capture"),
     ERROR(STREAM_CAPTURE_MERGE, "two captures would merge"),

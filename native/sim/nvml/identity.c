@@ -49,7 +49,14 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsign
 
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
   ENTER_DEVICE(mode);
-  *mode = NVML_COMPUTEMODE_DEFAULT;
+  *mode = (nvmlComputeMode_t)gpu->compute_mode;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mode) {
+  ENTER_DEVICE((unsigned)mode < NVML_COMPUTEMODE_COUNT);
+  REQUIRE(mode != NVML_COMPUTEMODE_EXCLUSIVE_THREAD, NOT_SUPPORTED);
+  gpu->compute_mode = mode;
   return NVML_SUCCESS;
 }
 

@@ -25,6 +25,7 @@ _NVIDIA_MAJOR = 195
 _UVM_MAJOR = 511
 _NO_NAMESPACE = 1
 _LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1", "libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4")
+_PROGRAMS = ("nvidia-smi", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
 def _check_version(version: str) -> None:
@@ -93,7 +94,8 @@ class SimulatedNode:
             _install(build / soname, self.library_folder / f"{stem}.{version}")
             _link(self.library_folder / soname, f"{stem}.{version}")
         _link(self.library_folder / "libcuda.so", "libcuda.so.1")
-        _install(build / "nvidia-smi", self.root / "usr/bin/nvidia-smi")
+        for program in _PROGRAMS:
+            _install(build / program, self.root / "usr/bin" / program)
 
     def load_driver(
         self, version: str = DRIVER_VERSION, *, hardware: Path | None = None, reverse_minors: bool = False

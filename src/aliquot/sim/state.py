@@ -46,7 +46,7 @@ class _GPU(Structure):
         *_fields(c_uint32, "minor pci_bus pci_device_id numa_node"),
         *_fields(c_uint32, "compute_major compute_minor multiprocessors threads_per_multiprocessor"),
         *_fields(c_uint32, "features nvlinks sm_mhz memory_mhz idle_watts max_watts bytes_per_nanosecond"),
-        ("lost", c_uint32),
+        *_fields(c_uint32, "lost compute_mode"),
         *_fields(c_uint64, "booked_until gpu_time bytes_moved bytes_to_host bytes_from_host"),
         ("recent", _Recent),
     )
