@@ -17,6 +17,7 @@ rules:
     users: ["system:serviceaccount:$NAMESPACE:aliquot-agent"]
     verbs: [create, update, patch, delete]
 END
+  local gates; gates=$(<"$RUN/feature-gates")
   # No DNS runs here. Aggregator routing sends webhook calls straight to a Service's endpoints.
   supervise apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
     --advertise-address "$NET.1" --secure-port 443 --service-cluster-ip-range "$SERVICES.0/24" \
@@ -27,13 +28,14 @@ END
     --service-account-key-file "$PKI/sa.key" --service-account-signing-key-file "$PKI/sa.key" \
     --kubelet-client-certificate "$PKI/admin.crt" --kubelet-client-key "$PKI/admin.key" \
     --kubelet-certificate-authority "$PKI/ca.crt" --kubelet-preferred-address-types InternalIP \
-    --audit-policy-file "$RUN/audit.yaml" --audit-log-path "$LOGS/agent-writes.jsonl"
+    --feature-gates "$gates" --audit-policy-file "$RUN/audit.yaml" --audit-log-path "$LOGS/agent-writes.jsonl"
   until kubectl --kubeconfig "$PKI/admin.conf" --cache-dir "$RUN/.kube" get --raw /readyz; do sleep 0.5; done
   touch "$RUN/api-ready"
   supervise controller-manager kube-controller-manager --kubeconfig "$PKI/controller-manager.conf" \
     --leader-elect=false --secure-port 0 --use-service-account-credentials \
     --service-account-private-key-file "$PKI/sa.key" --root-ca-file "$PKI/ca.crt" \
     --flex-volume-plugin-dir "$RUN/flexvolume" --kube-api-qps 100 --kube-api-burst 200
-  supervise scheduler kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0
+  supervise scheduler kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0 \
+    --feature-gates "$gates"
   wait
 }

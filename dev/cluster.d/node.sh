@@ -157,7 +157,7 @@ makeIPTablesUtilChains: false
 volumePluginDir: /var/lib/kubelet/volume-plugins
 imageGCHighThresholdPercent: 100  # a collected image could never be pulled again
 evictionHard: {memory.available: 100Mi}
-featureGates: {KubeletCrashLoopBackOffMax: true}
+featureGates: {KubeletCrashLoopBackOffMax: true, $(sed 's/=/: /g' "$RUN/feature-gates")}
 crashLoopBackOff: {maxContainerRestartPeriod: 2s} # tests kill containers again and again
 nodeStatusUpdateFrequency: $(<"$RUN/node-status-period")
 END

@@ -3,13 +3,12 @@
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from aliquot.agent.cards import Card, pod_names
 from aliquot.agent.holders import Holder
 from aliquot.core.errors import AliquotError
 from aliquot.core.offers import gpu_of
-from aliquot.core.pod_grants import VERSION, GrantedGPU, Holding, PodGrant
+from aliquot.core.pod_grants import VERSION, GrantedGPU, Holding, PodGrant, without_empty_limits
 from aliquot.core.shares import Grant
 
 
@@ -22,7 +21,7 @@ def new_ticket(replicas: int = 0) -> str:
 
 
 def _replicas(holder: Holder) -> int:
-    return int(holder.ticket.rpartition("-")[2]) if holder.ticket else 0
+    return int(holder.ticket.rpartition("-")[2]) if holder.ticket and not holder.claim else 0
 
 
 def pod_grant(holder: Holder, cards: Sequence[Card]) -> PodGrant:
@@ -48,12 +47,12 @@ def pod_grant(holder: Holder, cards: Sequence[Card]) -> PodGrant:
 
 
 def tenant_grant(holder: Holder, cards: Sequence[Card]) -> Grant:
+    if holder.claim:
+        return holder.claim.grant
     grant = pod_grant(holder, cards).for_tenant(holder.pod.pod, holder.container)
     if holder.by_grant:
         return grant
-    # A GPU that has no memory of its own has none to divide.
-    shares = {uuid: replace(share, memory=share.memory or None) for uuid, share in grant.shares.items()}
-    return replace(grant, shares=shares)
+    return without_empty_limits(grant)
 
 
 def is_limited(holder: Holder, cards: Sequence[Card]) -> bool:
@@ -69,26 +68,28 @@ def check_room(holder: Holder, cards: Sequence[Card], started: Collection[str]) 
     for uuid, wanted in _holdings(holder, cards).items():
         if (card := by_uuid.get(uuid)) is None:
             raise AliquotError(f"the grant names {uuid}, which this node does not have: recreate the pod")
-        others = [each for each in card.holders if each.pod.name != holder.pod.name]
+        others = [each for each in card.holders if each.pod.name != holder.pod.name and not each.claim]
         if holder.by_grant and (unsized := [each for each in others if not each.by_grant]):
             raise AliquotError(f"GPU {card.gpu.index} is still held without a grant by {pod_names(unsized)}")
         # A holder with a grant and no ticket was started by HAMi.
         settled = [each for each in others if each.tenant in started or (each.by_grant and not each.ticket)]
         pods = {each.pod.name: each for each in settled}.values()
-        booked = [wanted, *(_holdings(each, cards).get(uuid, Holding()) for each in pods)]
-        memory, cores = sum(each.memory_mib for each in booked), sum(each.cores for each in booked)
-        # As in placement, the little that a display takes does not stop a grant of the entire card.
-        outside = 0 if wanted.memory_mib == card.memory_mib else card.ungranted_mib
-        if card.memory_mib is not None and memory + outside > card.memory_mib:
-            left = max(card.memory_mib - outside - memory + wanted.memory_mib, 0)
-            shortage = f"{left} MiB left, and the grant is for {wanted.memory_mib}"
-        elif cores > 100:
-            shortage = (
-                f"{max(100 - cores + wanted.cores, 0)}% compute left, and the grant is for {wanted.cores}"
-            )
-        else:
-            continue
-        raise AliquotError(f"GPU {card.gpu.index} ({uuid}) has {shortage}: the pod starts once there is room")
+        check_fit(card, wanted, [_holdings(each, cards).get(uuid, Holding()) for each in pods])
+
+
+def check_fit(card: Card, wanted: Holding, booked: Sequence[Holding]) -> None:
+    # As in placement, the little that a display takes does not stop a grant of the entire card.
+    outside = 0 if wanted.memory_mib == card.memory_mib else card.ungranted_mib
+    memory = (card.memory_mib or 0) - outside - sum(each.memory_mib for each in booked)
+    cores = 100 - sum(each.cores for each in booked)
+    if card.memory_mib is not None and wanted.memory_mib > memory:
+        shortage = f"{max(memory, 0)} MiB left, and the grant is for {wanted.memory_mib}"
+    elif wanted.cores > cores:
+        shortage = f"{max(cores, 0)}% compute left, and the grant is for {wanted.cores}"
+    else:
+        return
+    gpu = card.gpu
+    raise AliquotError(f"GPU {gpu.number} ({gpu.uuid}) has {shortage}: the pod starts once there is room")
 
 
 def _holdings(holder: Holder, cards: Sequence[Card]) -> dict[str, Holding]:

@@ -56,7 +56,7 @@ class Backstop:
     def review(self, usage: Usage, holders: Sequence[Holder]) -> None:
         """Call it with each fresh reading."""
         limited = {
-            holder.tenant: (holder, grant)
+            holder.tenant: grant
             for holder in holders
             if holder.ticket and holder.running and (grant := self._limited_grant(holder))
         }
@@ -71,9 +71,9 @@ class Backstop:
 
         for key, processes in usage.by_tenant.items():
             tenant, uuid = key
-            if tenant not in limited or uuid not in limited[tenant][1].shares:
+            if tenant not in limited or uuid not in limited[tenant].shares:
                 continue
-            holder, grant = limited[tenant]
+            grant = limited[tenant]
             path, held = self._state.record_path(*key), sum(each.memory or 0 for each in processes)
             self._before[key] = None
             if (earlier := before.get(key)) and all(each.memory is not None for each in processes):
@@ -83,11 +83,14 @@ class Backstop:
             unrecorded = self._unrecorded(processes, records.read_usage(path))
             unlimited = tuple(pid for pid in unrecorded if has_lasted(*key, str(pid)))
             if excess or unlimited:
+                # Of the containers that share a claim, the one that got round the limiter is at fault.
+                worst = max(processes, key=lambda each: (each.pid in unlimited, each.memory or 0))
+                holder = usage.owners[worst.pid]
                 self.findings.append(finding := Finding(holder, uuid, excess, unlimited))
                 for notice in _notices(finding, known.get(key, Finding(holder, uuid)), held):
                     self._notify(notice)
-        self._inspect_images([holder for holder, _ in limited.values()])
-        for _, grant in limited.values():
+        self._inspect_images([each for each in holders if each.running and each.tenant in limited])
+        for grant in limited.values():
             self._trim_records(grant)
 
     def _limited_grant(self, holder: Holder) -> Grant | None:

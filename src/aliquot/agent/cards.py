@@ -35,6 +35,7 @@ class Card:
             holder
             for holder in self.holders
             if holder.by_grant != fractional
+            or bool(holder.claim) != (self.rule.offer is Offer.DRA)
             or (self.rule.offer is Offer.WHOLE and holder.assignment.resource != self.rule.resource)
         ]
 

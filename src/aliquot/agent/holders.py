@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from aliquot.core.claim_grants import ClaimTenant
+from aliquot.core.claims import ClaimUse, claim_uses
 from aliquot.core.errors import InputError
 from aliquot.core.labels import NVIDIA
 from aliquot.core.offers import gpu_of
@@ -17,13 +19,14 @@ _STATIC_POD_UID = "kubernetes.io/config.mirror"
 
 @dataclass(frozen=True)
 class GPUPod:
-    """A pod of this node that asks for GPUs and has not finished."""
+    """A pod of this node that asks for GPUs, or has claims that may be for GPUs, and has not finished."""
 
     pod: Pod
     container_ids: dict[str, str]
     """The runtime's ID of each running container, by name."""
     grant: PodGrant | None
     grant_error: str = ""
+    claims: tuple[ClaimUse, ...] = ()
 
     @property
     def name(self) -> str:
@@ -37,7 +40,8 @@ class GPUPod:
 def read_gpu_pod(obj: Object) -> GPUPod | None:
     pod = read_pod(obj)
     asked = (name for container in pod.all_containers for name in container.resources.limits)
-    if pod.finished or not any(name.startswith(NVIDIA) for name in asked):
+    claims = claim_uses(obj)
+    if pod.finished or not (claims or any(name.startswith(NVIDIA) for name in asked)):
         return None
     status = obj.get("status") or {}
     container_ids = {
@@ -46,9 +50,9 @@ def read_gpu_pod(obj: Object) -> GPUPod | None:
         if "running" in each.get("state", {})
     }
     try:
-        return GPUPod(pod, container_ids, read_grant(pod))
+        return GPUPod(pod, container_ids, read_grant(pod), claims=claims)
     except InputError as error:
-        return GPUPod(pod, container_ids, None, str(error))
+        return GPUPod(pod, container_ids, None, str(error), claims)
 
 
 def by_kubelet_uid(pods: Collection[GPUPod]) -> dict[str, GPUPod]:
@@ -67,6 +71,8 @@ class Holder:
     """Empty while it waits for its grant."""
     by_grant: bool
     """Whether its GPUs come from a grant, its device IDs being mere slots."""
+    claim: ClaimTenant | None = None
+    """Set where they come from a claim. All containers that use it are then one tenant."""
 
     @property
     def container(self) -> str:
@@ -78,11 +84,13 @@ class Holder:
 
     @property
     def ticket(self) -> str | None:
+        if self.claim:
+            return self.claim.id if self.claim.limited else None
         return ticket_of(self.assignment)
 
     @property
     def tenant(self) -> str:
-        return f"{self.pod.pod.metadata.uid}_{self.container}"
+        return self.claim.id if self.claim else f"{self.pod.pod.metadata.uid}_{self.container}"
 
 
 def ticket_of(assignment: Assignment) -> str | None:

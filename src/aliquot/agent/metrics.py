@@ -3,7 +3,7 @@
 import asyncio
 import ipaddress
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -34,8 +34,12 @@ _PATIENCE_SECONDS = 5
 """Half of Prometheus's default time-out, so that a hung driver is reported and not just missed."""
 
 
-def _container(holder: Holder) -> Container:
+def _container(holders: Sequence[Holder]) -> Container:
+    """Where a claim has not exactly one, its own name stands in, so that no two tenants look alike."""
+    holder, one_pod = holders[0], len({each.pod.name for each in holders}) == 1
     metadata = holder.pod.pod.metadata
+    if holder.claim and (len(holders) > 1 or not holder.container):
+        return Container(metadata.namespace, metadata.name if one_pod else "", holder.claim.name)
     return Container(metadata.namespace, metadata.name, holder.container)
 
 
@@ -43,6 +47,8 @@ def _owner(card: Card, claims: list[Claim]) -> Container | None:
     if len(claims) != 1:
         return None
     holder = card.holders[0]
+    if holder.claim:
+        return None if holder.claim.limited or len(card.holders) > 1 else claims[0].container
     is_whole = (
         claims[0].share.memory is None
         if holder.by_grant and holder.ticket
@@ -125,8 +131,12 @@ class Monitor:
 
     def _claims_on(self, card: Card) -> Iterator[Claim]:
         agent, uuid = self._agent, card.gpu.uuid
+        by_tenant: dict[str, list[Holder]] = {}
         for holder in card.holders:
-            share, usage, tenant = Share(), None, holder.tenant
+            if holder.claim is None or agent.dra.claims.is_prepared(holder):
+                by_tenant.setdefault(holder.tenant, []).append(holder)
+        for tenant, holders in by_tenant.items():
+            share, usage, holder = Share(), None, holders[0]
             # A holder with neither has the card whole, or a replica that nothing enforces.
             if holder.ticket or holder.by_grant:
                 with suppress(AliquotError, KeyError):
@@ -135,12 +145,12 @@ class Monitor:
                     usage = read_usage(agent.tenants.state.record_path(tenant, uuid))
             yield Claim(
                 tenant=tenant,
-                name=f"{holder.pod.name}/{holder.container}",
+                name=holder.claim.name if holder.claim else f"{holder.pod.name}/{holder.container}",
                 share=share,
                 usage=usage,
                 pids=frozenset(process.pid for process in agent.usage.by_tenant.get((tenant, uuid), ())),
                 position=holder.gpus.index(uuid),
-                container=_container(holder),
+                container=_container(holders),
             )
 
 

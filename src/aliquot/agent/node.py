@@ -13,6 +13,8 @@ from aliquot.agent.announcements import Announcer
 from aliquot.agent.backstop import Backstop
 from aliquot.agent.cards import Card, device_lists, pod_names
 from aliquot.agent.configs import ConfigChoice
+from aliquot.agent.dra.claims import Claims
+from aliquot.agent.dra.route import Route, dra_rules, is_chosen
 from aliquot.agent.driver import Driver, Problem
 from aliquot.agent.evictions import Evictor
 from aliquot.agent.health import Health
@@ -93,6 +95,8 @@ class Agent:
         self.tenants = Tenants(settings.host, self._specs)
         self.backstop = Backstop(self.tenants.state, self.reporter.notify)
         self._evictor = Evictor(client, self.events, self.backstop)
+        claims = Claims(client, settings, self.tenants, self._check_ready, self.reporter.notify, self.wake)
+        self.dra = Route(client, settings, claims, self.wake)
 
         self.driver.before_reading.append(self.backstop.before_reading)
         self.driver.on_reading.append(self._review)
@@ -105,8 +109,8 @@ class Agent:
             self.works.append(informer.run)
             self.needs.append(informer.synced)
         self.works += [self.policies.run, self.ownership.run, self.reporter.reconciler.run, self.driver.run]
-        self.works += [self.machine.follow_hardware, self.machine.follow_runtime, self._run]
-        self.needs += [self.machine.looked, self.driver.looked]
+        self.works += [self.machine.follow_hardware, self.machine.follow_runtime, self.dra.run, self._run]
+        self.needs += [self.machine.looked, self.driver.looked, self.dra.slices.informer.synced]
 
     def wake(self) -> None:
         self.reconciler.wake()
@@ -136,9 +140,12 @@ class Agent:
             self.driver.release("operands")
         self.choice.follow(self.policies.active, node.labels, self._config_maps.items)
         rules, warnings = assign_rules(self.choice.config, gpus)
+        if is_chosen(node):
+            rules, warnings = dra_rules(gpus), []
 
         self._read_checkpoint()
         self.holders = find_holders(self._assignments, self.pods.items.values(), [gpu.uuid for gpu in gpus])
+        self.holders += self.dra.claims.holders(self.pods.items.values(), gpus)
         booked = {uuid for holder in self.holders if holder.running for uuid in holder.gpus}
         self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
         if self.driver.problem is None and self._spec_source != (self.driver.files, inventory):
@@ -149,7 +156,10 @@ class Agent:
 
         self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
         self.resources.links = inventory.links if inventory else {}
-        self.resources.offer({} if self._switched_off() else device_lists(self.cards, self.holders))
+        # The scheduler may give a card to a claim for as long as the slice is there.
+        by_plugin = [] if self.dra.slices.exists else self.cards
+        self.resources.offer({} if self._switched_off() else device_lists(by_plugin, self.holders))
+        self.dra.follow(node, self.cards, inventory, switched_off=bool(self._switched_off()))
 
         notes = [*(warnings if gpus else ()), *self._notes()]
         listed = readiness.stages(self._stage_problems())
@@ -179,10 +189,12 @@ class Agent:
                 problem = f"{fault.reason}; held by {pod_names(holders)}" if holders else fault.reason
             elif blocked:
                 problem = blocked.message
+            elif obstacle := self.dra.obstacle(gpu.uuid):
+                problem = obstacle
             else:
                 problem = "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
             # Only grants are sized by it, and elsewhere every change would be a write for nothing.
-            ungranted = self.usage.ungranted_mib(gpu.uuid) if rule.offer is Offer.FRACTIONAL else 0
+            ungranted = self.usage.ungranted_mib(gpu.uuid) if rule.offer in (Offer.FRACTIONAL, Offer.DRA) else 0
             yield Card(gpu, rule, holders, problem, ungranted)
 
     def _write_gpu_spec(self) -> dict[str, list[str]]:
@@ -219,6 +231,8 @@ class Agent:
         problems["cuda"] = readiness.cuda_problem(self.cards)
         if reason := self._switched_off():
             problems["plugin"] = Problem(f"switched off: {reason}", "change that to offer this node's GPUs")
+        elif is_chosen(self.reporter.node):
+            problems["plugin"] = self.dra.problem()
         else:
             allocatable = self.reporter.node.allocatable
             problems["plugin"] = readiness.plugin_problem(self.resources.problem, self.cards, allocatable)
@@ -234,6 +248,7 @@ class Agent:
             yield str(self._checkpoint_error)
         if self._cache_hook is None:
             yield "`ldconfig -p` does not list the driver in containers: our hook cannot run on this host"
+        yield from self.dra.notes(self.choice.in_use.key)
         yield from self.ownership.notes()
         for notes in self.notes.values():
             yield from notes
@@ -275,12 +290,17 @@ class Agent:
                     raise
             await asyncio.sleep(_SOON_SECONDS)
 
-    def _start(self, resource: str, ids: frozenset[str]) -> None:
-        """A container had better wait than start without a working GPU, or with a grant that is a guess."""
+    def _check_ready(self) -> dict[str, list[str]]:
+        """Raises unless a container would get a working driver. Returns each GPU's device files."""
         if problem := self.driver.problem or self.machine.runtime_problem:
             raise AliquotError(f"the node's GPUs are not ready: {problem.message}")
         if not self.driver.files_are_there():
             raise AliquotError("the driver's files have changed, and are being looked for")
+        return self._write_gpu_spec()
+
+    def _start(self, resource: str, ids: frozenset[str]) -> None:
+        """A container had better wait than start without a working GPU, or with a grant that is a guess."""
+        device_files = self._check_ready()
         # An init container and a later one of its pod can have the same devices.
         asked = [each for each in self._assignments if (each.resource, each.device_ids) == (resource, ids)]
         holders = [holder for holder in self.holders if holder.assignment in asked]
@@ -288,7 +308,8 @@ class Agent:
             wanted = any(holder in holders for holder in card.holders)
             if wanted and card.problem and not any(holder.running for holder in card.holders):
                 raise AliquotError(f"GPU {card.gpu.index} is not healthy: {card.problem}")
-        device_files = self._write_gpu_spec()
+            if wanted and (claimed := list(filter(self.dra.claims.is_prepared, card.holders))):
+                raise AliquotError(f"GPU {card.gpu.number} is still held by a claim of {pod_names(claimed)}")
         enforced = any(card.rule.enforce for card in self.cards if card.rule.resource == resource)
         if self._checkpoint_error and enforced:
             raise self._checkpoint_error

@@ -10,6 +10,7 @@ from aliquot.agent.cards import Card
 from aliquot.agent.holders import GPUPod, Holder
 from aliquot.agent.installation import install, open_to_containers
 from aliquot.agent.settings import STATE_FOLDER
+from aliquot.core.claim_grants import TENANT_PREFIX
 from aliquot.core.errors import AliquotError
 from aliquot.core.libraries import LIMITER
 from aliquot.core.shares import Grant
@@ -26,6 +27,7 @@ class Tenants:
         self.state = StateDirectory(host / STATE_FOLDER)
         self._host = host
         self._specs = specs
+        self._installed: tuple[Path, ...] = ()
         # Containers of any user write their records here, so the host's own users are kept out above it.
         self.state.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -36,13 +38,18 @@ class Tenants:
         uid = holder.pod.pod.metadata.uid
         if not any(tenant.startswith(f"{uid}_") for tenant in started):
             admission.check_room(holder, cards, started)
+        self.write(holder.ticket, grant, device_files, limited=admission.is_limited(holder, cards))
+
+    def write(
+        self, ticket: str, grant: Grant, device_files: Mapping[str, list[str]], *, limited: bool
+    ) -> None:
         if missing := grant.shares.keys() - device_files.keys():
             raise AliquotError(f"the driver no longer lists {min(missing)}: recreate the pod")
         try:
             self.state.create_tenant(grant, any_user=True)
-            mounts = self._limiter_mounts(grant) if admission.is_limited(holder, cards) else []
+            mounts = self._limiter_mounts(grant) if limited else []
             files = [file for uuid in grant.shares for file in device_files[uuid]]
-            self._specs.write_ticket(holder.ticket, cdi.ticket_spec(holder.ticket, files, mounts))
+            self._specs.write_ticket(ticket, cdi.ticket_spec(ticket, files, mounts))
         except OSError as error:
             raise AliquotError(f"cannot put the limiter in place on the node: {error}") from error
 
@@ -53,7 +60,18 @@ class Tenants:
             if (match := _POD_TENANT.fullmatch(tenant)) and match["uid"] not in living:
                 self.state.remove_tenant(tenant)
         for ticket in self._specs.tickets() - set(tickets):
-            self._specs.remove_ticket(ticket)
+            if not ticket.startswith(TENANT_PREFIX):
+                self._specs.remove_ticket(ticket)
+
+    def sweep_claims(self, wanted: Collection[str] | None) -> set[str]:
+        """Remove the claims' tenants that are not `wanted`, if that is known. Returns the intact ones."""
+        tenants, tickets = set(self.state.tenant_ids()), self._specs.tickets()
+        for tenant in () if wanted is None else (tenants | tickets).difference(wanted):
+            if tenant.startswith(TENANT_PREFIX):
+                self._specs.remove_ticket(tenant)
+                self.state.remove_tenant(tenant)
+        intact = tenants & tickets if all(path.exists() for path in self._installed) else set()
+        return intact if wanted is None else intact.intersection(wanted)
 
     def _limiter_mounts(self, grant: Grant) -> list[cdi.Spec]:
         library = self._host / install(self._host, LIMITER.name, LIMITER.read_bytes())
@@ -63,6 +81,7 @@ class Tenants:
                 f"the limiter cannot be loaded from {self._on_host(library)}: it is mounted noexec"
             )
         preload = self._host / install(self._host, "ld.so.preload", f"{CONTAINER_LIBRARY}\n".encode())
+        self._installed = library, preload
         mounts = self.state.container_mounts(grant, library)
         for path in (preload, *(each.source for each in mounts), *mounts[1].source.iterdir()):
             open_to_containers(path)

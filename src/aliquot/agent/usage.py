@@ -24,6 +24,8 @@ class Usage:
     def __init__(self, proc: Path = Path("/proc")) -> None:
         self.by_tenant: dict[tuple[str, str], list[GPUProcess]] = {}
         """By `Holder.tenant` and GPU UUID."""
+        self.owners: dict[int, Holder] = {}
+        """By PID. A claim's tenant can have several."""
         self.strangers: dict[str, list[GPUProcess]] = {}
         """By UUID, the processes of no container that holds that GPU."""
         self._proc = proc
@@ -32,7 +34,7 @@ class Usage:
     def update(self, processes: Mapping[str, Sequence[GPUProcess]], holders: Sequence[Holder]) -> None:
         """Call it with each fresh reading."""
         now = time.monotonic()
-        self.by_tenant, self.strangers, unclaimed = {}, {}, {}
+        self.by_tenant, self.owners, self.strangers, unclaimed = {}, {}, {}, {}
         for uuid, running in processes.items():
             here = [holder for holder in holders if uuid in holder.gpus]
             owners = {each.pod.container_ids[each.container]: each for each in here if each.running}
@@ -43,6 +45,7 @@ class Usage:
                     containers = []
                 if owner := next((owners[each] for each in containers if each in owners), None):
                     self.by_tenant.setdefault((owner.tenant, uuid), []).append(process)
+                    self.owners[process.pid] = owner
                     continue
                 # A container is at work a little before its pod's status names it. And one reading proves
                 # nothing: the process may have ended since, or be our own probe.

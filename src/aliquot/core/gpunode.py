@@ -18,6 +18,7 @@ class Offer(StrEnum):
     TIME_SLICING = "timeSlicing"
     FRACTIONAL = "fractional"
     MPS = "mps"
+    DRA = "dra"
     NONE = "none"
 
 

@@ -1,6 +1,7 @@
 """A pod's grants, as the controller writes them on the pod and the agent reads them."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -28,6 +29,14 @@ class GrantedGPU(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     burst: bool = True
     priority: Priority = Priority.NORMAL
 
+    @property
+    def share(self) -> Share:
+        """In the limiter's terms."""
+        if self.whole:
+            return Share(priority=self.priority)
+        burst = self.burst and self.cores > 0
+        return Share(self.memory_mib * MIB, self.cores or None, burst, self.priority)
+
 
 class Holding(NamedTuple):
     """The most that a pod ever uses of one card at one time."""
@@ -52,18 +61,19 @@ class PodGrant(msgspec.Struct, frozen=True):
 
     def for_tenant(self, pod: Pod, container: str) -> Grant:
         """The grant of one container, in the limiter's terms."""
-        shares = {
-            gpu.uuid: Share(priority=gpu.priority)
-            if gpu.whole
-            else Share(gpu.memory_mib * MIB, gpu.cores or None, gpu.burst and gpu.cores > 0, gpu.priority)
-            for gpu in self.containers[container]
-        }
+        shares = {gpu.uuid: gpu.share for gpu in self.containers[container]}
         name = f"{pod.metadata.namespace}/{pod.metadata.name}/{container}"
         return Grant(tenant=f"{self.pod}_{container}", name=name, shares=shares)
 
     def holdings(self, pod: Pod) -> dict[str, Holding]:
         """By UUID. A finished init container still counts, since it runs again if the pod restarts."""
         return peak_holdings(self.containers, ([each.name for each in stage] for stage in pod.stages()))
+
+
+def without_empty_limits(grant: Grant) -> Grant:
+    """A GPU that has no memory of its own has none to divide."""
+    shares = {uuid: replace(share, memory=share.memory or None) for uuid, share in grant.shares.items()}
+    return replace(grant, shares=shares)
 
 
 def peak_holdings(

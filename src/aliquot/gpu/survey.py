@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from aliquot.core.gpus import GPU, GPUProcess, Link, with_mig_devices
 from aliquot.gpu.nvml import NVML, GPULostError, NVMLError, XIDEvent
+from aliquot.gpu.traits import read_traits
 
 _MOST_XIDS_AT_ONCE = 256
 
@@ -18,6 +19,8 @@ class Inventory:
     lost: dict[int, str]
     """By index, why the driver cannot describe a GPU that it counts."""
     links: dict[frozenset[str], Link]
+    traits: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By UUID, what kind of card it is."""
 
     @property
     def devices(self) -> list[GPU]:
@@ -39,7 +42,8 @@ def take_inventory(nvml: NVML) -> Inventory:
     found = nvml.survey()
     gpus = tuple(gpu for gpu in found if isinstance(gpu, GPU))
     lost = {gpu.index: gpu.reason for gpu in found if not isinstance(gpu, GPU)}
-    return Inventory(nvml.driver_version(), nvml.cuda_version(), gpus, lost, nvml.links(gpus))
+    traits = {gpu.uuid: read_traits(nvml, gpu.uuid) for gpu in gpus}
+    return Inventory(nvml.driver_version(), nvml.cuda_version(), gpus, lost, nvml.links(gpus), traits)
 
 
 def watch_xids(nvml: NVML, uuids: list[str]) -> list[str]:

@@ -53,6 +53,8 @@ LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases", namespaced=True)
 MUTATING_WEBHOOKS = Kind(
     "admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"
 )
+RESOURCE_CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims", namespaced=True)
+RESOURCE_SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
 
 CLUSTER_POLICIES = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")

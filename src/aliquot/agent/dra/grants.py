@@ -1,0 +1,144 @@
+"""From the scheduler's allocation to a claim's grant, and whether the node can honour that. Pure."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+
+from aliquot.agent import admission
+from aliquot.agent.cards import Card, pod_names
+from aliquot.agent.dra.devices import device_name
+from aliquot.agent.holders import GPUPod, Holder
+from aliquot.core.claim_configs import burst_and_priority
+from aliquot.core.claim_grants import TENANT_PREFIX, ClaimGrant, ClaimTenant, PreparedDevice
+from aliquot.core.claims import DRIVER, AllocatedDevice, Claim, ClaimUse
+from aliquot.core.errors import AliquotError, InputError
+from aliquot.core.gpus import GPU
+from aliquot.core.pod_grants import GrantedGPU, Holding
+from aliquot.core.pods import Metadata, Pod
+from aliquot.core.quantities import MIB
+from aliquot.gpu import cdi
+from aliquot.kubelet.checkpoint import Assignment
+
+Users = Sequence[tuple[GPUPod, ClaimUse]]
+
+
+def users_by_claim(pods: Iterable[GPUPod]) -> dict[str, list[tuple[GPUPod, ClaimUse]]]:
+    """By the claim's `namespace/name`."""
+    users = defaultdict(list)
+    for pod in pods:
+        for use in pod.claims:
+            users[f"{pod.pod.metadata.namespace}/{use.claim}"].append((pod, use))
+    return dict(users)
+
+
+def grant_claim(claim: Claim, users: Users, node: str, gpus: Iterable[GPU]) -> ClaimGrant:
+    """The same allocation always gives the same grant, as the kubelet keeps our answers across a reboot."""
+    named = {(node, device_name(gpu)): gpu for gpu in gpus}
+    for device in claim.devices:
+        if (device.pool, device.name) not in named:
+            raise AliquotError(f"{node} has no {device.name} of pool {device.pool}: recreate the pod")
+    found = [(device, named[device.pool, device.name]) for device in claim.devices]
+    held = [(device, gpu) for device, gpu in found if not device.admin]
+    requests = tuple(dict.fromkeys(device.request for device, _ in held))
+    tenants = [_tenant(claim, (request,), held, f"{claim.key}/{request}") for request in requests]
+    if len(requests) == 1 or (any(each.limited for each in tenants) and _used_together(users)):
+        tenants = [_tenant(claim, requests, held, claim.key)]
+    tickets = {request: each.id for each in tenants if each.limited for request in each.requests}
+    devices = [
+        PreparedDevice(
+            device.request,
+            device.pool,
+            device.name,
+            (cdi.DRIVER_ONLY, f"{cdi.TICKET_KIND}={tickets[device.request]}")
+            if device.request in tickets
+            else (f"{cdi.GPU_KIND}={gpu.uuid}",),
+            device.share_id,
+        )
+        for device, gpu in found
+    ]
+    return ClaimGrant(claim.uid, claim.namespace, claim.name, tuple(tenants), tuple(devices))
+
+
+def _used_together(users: Users) -> bool:
+    """A container is in one tenant, so requests that it combines have to be one."""
+    uses = {(pod.name, use.container, use.request) for pod, use in users if use.container}
+    return any(not request for *_, request in uses) or len({use[:2] for use in uses}) < len(uses)
+
+
+def _tenant(
+    claim: Claim, requests: tuple[str, ...], held: Sequence[tuple[AllocatedDevice, GPU]], name: str
+) -> ClaimTenant:
+    by_gpu = defaultdict(list)
+    for device, gpu in held:
+        if device.request in requests:
+            by_gpu[gpu].append(device)
+    gpus = tuple(_granted(claim, gpu, devices) for gpu, devices in by_gpu.items())
+    if any(gpu.mig for gpu in by_gpu) and not all(gpu.whole for gpu in gpus):
+        raise InputError("a container cannot have both a share and a MIG device: give each its own container")
+    # A claim keeps its UID when it is allocated anew, and a runtime's stale cache must not confuse the two.
+    digest = hashlib.sha256(msgspec.json.encode((requests, gpus)))
+    return ClaimTenant(f"{TENANT_PREFIX}{claim.uid}-{digest.hexdigest()[:8]}", name, requests, gpus)
+
+
+def _granted(claim: Claim, gpu: GPU, devices: Sequence[AllocatedDevice]) -> GrantedGPU:
+    burst, priority = burst_and_priority(claim, devices[0])
+    capacity = (gpu.usable_memory or 0) // MIB
+    memory = sum(device.memory_mib or 0 for device in devices)
+    cores = sum(device.cores or 0 for device in devices)
+    counted = any(device.memory_mib is not None or device.cores is not None for device in devices)
+    if not counted or (memory >= capacity and cores in (0, 100)):
+        return GrantedGPU(gpu.uuid, capacity, 100, whole=True)
+    if (capacity and memory < 1) or not 0 <= cores <= 100:
+        raise InputError(f"{memory} MiB and {cores}% of {gpu.uuid} cannot be granted: recreate the claim")
+    return GrantedGPU(gpu.uuid, memory, cores, burst=burst, priority=priority)
+
+
+def claim_holders(grant: ClaimGrant, users: Users) -> Iterator[Holder]:
+    """A claim holds its GPUs until it is unprepared, also with no container, or with its pod gone."""
+    nobody = users[0][0] if users else GPUPod(Pod(metadata=_metadata(grant)), {}, None)
+    for tenant in grant.tenants:
+        containers = {
+            (pod.name, use.container): pod
+            for pod, use in users
+            if use.container and use.request in ("", *tenant.requests)
+        }
+        for (_, container), pod in sorted(containers.items()) or [(("", ""), nobody)]:
+            assignment = Assignment(pod.pod.metadata.uid, container, DRIVER, frozenset(), ())
+            yield Holder(pod, assignment, tuple(gpu.uuid for gpu in tenant.gpus), False, tenant)
+
+
+def _metadata(grant: ClaimGrant) -> Metadata:
+    return Metadata(name=grant.name, namespace=grant.namespace)
+
+
+def check_one_tenant_each(grant: ClaimGrant, holders: Collection[Holder]) -> None:
+    """The limiter reads one grant, and would hide the container's other GPUs from it."""
+    ours = {(each.pod.name, each.container): each for each in holders if each.claim in grant.tenants}
+    for other in holders:
+        holder = ours.get((other.pod.name, other.container))
+        if holder and holder.container and holder.tenant != other.tenant:
+            if any(each.claim and each.claim.limited for each in (holder, other)):
+                raise InputError(
+                    f"container {holder.container} of {holder.pod.name} has a share in one claim and GPUs in "
+                    "another: put all of its requests into one claim"
+                )
+
+
+def check_room(grant: ClaimGrant, cards: Mapping[str, Card], prepared: Iterable[ClaimGrant]) -> None:
+    """The scheduler has checked the same, but it knows neither the other route nor use outside grants."""
+    booked = [gpu for other in prepared if other.uid != grant.uid for gpu in other.gpus]
+    for uuid in dict.fromkeys(gpu.uuid for gpu in grant.gpus):
+        if (card := cards.get(uuid)) is None:
+            raise AliquotError(f"the driver no longer lists {uuid}: recreate the pod")
+        if card.problem:
+            raise AliquotError(f"GPU {card.gpu.number} is not healthy: {card.problem}")
+        if others := [holder for holder in card.holders if holder.claim is None]:
+            raise AliquotError(f"GPU {card.gpu.number} is still held without a claim by {pod_names(others)}")
+        admission.check_fit(card, _holding(grant.gpus, uuid), [_holding(booked, uuid)])
+
+
+def _holding(gpus: Iterable[GrantedGPU], uuid: str) -> Holding:
+    here = [gpu for gpu in gpus if gpu.uuid == uuid]
+    return Holding(sum(gpu.memory_mib for gpu in here), sum(gpu.cores for gpu in here), len(here))

@@ -1,0 +1,132 @@
+"""Whether this node's GPUs go out by DRA, and serving the kubelet for as long as it may call."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from aliquot.agent.cards import Card
+from aliquot.agent.dra.claims import Claims
+from aliquot.agent.dra.devices import describe_device
+from aliquot.agent.dra.slices import NO_API, Slices
+from aliquot.agent.driver import Problem
+from aliquot.agent.readiness import Pending
+from aliquot.agent.report import NodeObject
+from aliquot.agent.settings import Settings
+from aliquot.core.claims import DRIVER, ROUTE_LABEL
+from aliquot.core.config import SharingRule
+from aliquot.core.gpunode import Offer
+from aliquot.core.gpus import GPU
+from aliquot.gpu.survey import Inventory
+from aliquot.kube.client import Client
+from aliquot.kubelet import dra_plugin
+from aliquot.kubelet.device_plugin import answers
+
+_BY_CLAIMS = SharingRule(Offer.DRA, resource="")
+_NO_SHARES = (
+    "claims get whole GPUs, whatever memory and compute they ask for: turn on the feature gate "
+    "DRAConsumableCapacity in the API server, the scheduler and the kubelets"
+)
+
+
+def is_chosen(node: NodeObject) -> bool:
+    return node.labels.get(ROUTE_LABEL) == "true"
+
+
+def dra_rules(devices: Sequence[GPU]) -> dict[str, SharingRule]:
+    """In place of the config's."""
+    return {gpu.uuid: SharingRule(Offer.NONE, "", 0) if gpu.mig_enabled else _BY_CLAIMS for gpu in devices}
+
+
+class Route:
+    def __init__(
+        self, client: Client, settings: Settings, claims: Claims, on_change: Callable[[], object]
+    ) -> None:
+        self.claims = claims
+        self.slices = Slices(client, settings.node, on_change)
+        self._settings = settings
+        self._registry = settings.host / f"{settings.kubelet_folder}/{dra_plugin.FOLDER_NAME}"
+        self._plugin = dra_plugin.DRAPlugin(self._registry, claims, on_change)
+        self._serving: asyncio.Task[None] | None = None
+        self._chosen = False
+        self._rival = ""
+        self._described: tuple[object, list[dict[str, object]]] = None, []
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for work in (self.slices.informer.run, self.slices.reconciler.run, self.claims.fetcher.run):
+                    group.create_task(work())
+        finally:
+            if self._serving:
+                self._serving.cancel()
+                await asyncio.gather(self._serving, return_exceptions=True)
+
+    def obstacle(self, uuid: str) -> str:
+        """Why a GPU may go out by neither route."""
+        if refusal := self.claims.checkpoint.refusal:
+            return str(refusal)
+        driver = self.slices.foreign.get(uuid)
+        return f"another DRA driver ({driver}) offers it: remove that from this node" if driver else ""
+
+    def follow(
+        self, node: NodeObject, cards: Sequence[Card], inventory: Inventory | None, *, switched_off: bool
+    ) -> None:
+        self._chosen = is_chosen(node) and not switched_off
+        needed = self._chosen or self.claims.expects_calls or bool(self.claims.checkpoint.refusal)
+        self._rival = self._find_rival() if needed else ""
+        if not self._rival:
+            self.claims.follow(cards)
+        if self._serving and self._serving.done():
+            self._serving, ended = None, self._serving
+            if not ended.cancelled():
+                ended.result()
+        if needed and not self._rival:
+            self._serving = self._serving or asyncio.create_task(self._plugin.run())
+        elif self._serving:
+            self._serving.cancel()
+        # A pod that came before the kubelet knew of us would wait a minute. A restart takes nothing back.
+        restarted = self._plugin.problem == dra_plugin.UNREGISTERED and self.slices.exists
+        offering = self._chosen and not self._rival and (self._plugin.problem is None or restarted)
+        gpus = [] if self._device_plugin_rival() else [card.gpu for card in cards if card.offered]
+        self.slices.publish(node.uid, self._devices(gpus, inventory) if offering else None)
+
+    def problem(self) -> Problem | None:
+        """With the `plugin` stage of a node on this route."""
+        if self._rival:
+            return Problem(f"another DRA driver serves {DRIVER}: {self._rival}", "remove it from this node")
+        if self._device_plugin_rival():
+            return Problem("another device plugin offers the GPUs", "remove the other plugin from this node")
+        if self.slices.error == NO_API:
+            return Problem(NO_API, f"upgrade to Kubernetes 1.34, or remove the label {ROUTE_LABEL}")
+        if self._plugin.problem == dra_plugin.UNREGISTERED:
+            return Pending(self._plugin.problem)
+        if self._plugin.problem:
+            remedy = "the kubelet must be 1.34 or later, and the chart's kubelet folder its --root-dir"
+            return Problem(self._plugin.problem, remedy)
+        if self.slices.error:
+            return Problem(self.slices.error)
+        return None if self.slices.exists else Pending("publishing the ResourceSlice")
+
+    def notes(self, config_key: str) -> Iterator[str]:
+        if self.slices.lacks_consumable_capacity:
+            yield _NO_SHARES
+        if self._chosen and config_key:
+            yield f"the config {config_key!r} does not apply: the node is labelled {ROUTE_LABEL}=true"
+
+    def _find_rival(self) -> str:
+        if socket := dra_plugin.rival_socket(self._registry):
+            return f"it listens at {socket}"
+        return "it has a ResourceSlice for this node" if DRIVER in self.slices.foreign.values() else ""
+
+    def _device_plugin_rival(self) -> bool:
+        return self._chosen and any(map(answers, self._settings.plugin_folder.glob("nvidia-*.sock")))
+
+    def _devices(self, gpus: list[GPU], inventory: Inventory | None) -> list[dict[str, object]]:
+        if inventory and (gpus, inventory) != self._described[0]:
+            devices = [describe_device(gpu, inventory, self._pcie_root(gpu)) for gpu in gpus]
+            self._described = (gpus, inventory), devices
+        return self._described[1]
+
+    def _pcie_root(self, gpu: GPU) -> str | None:
+        place = self._settings.host.resolve(f"{self._settings.sysfs}/bus/pci/devices/{gpu.pci_address}")
+        return found[1] if (found := re.search(r"/devices/(pci[0-9a-f:]+)/", str(place))) else None

@@ -1,0 +1,136 @@
+"""This node's ResourceSlice, and what other drivers' slices say of its GPUs."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aliquot.core.claims import DRIVER
+from aliquot.kube.client import Client, Selection
+from aliquot.kube.errors import Conflict, KubeError, NotFound
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import NODES, RESOURCE_SLICES, Object
+from aliquot.kube.ownership import OWNED_LABEL
+from aliquot.kube.reconciler import Reconciler
+
+NO_API = f"the cluster does not serve {RESOURCE_SLICES.api_version}"
+_FEATURE_SECONDS = 300
+"""How often to find out whether consumable capacity has been switched on."""
+
+
+@dataclass(frozen=True)
+class _Slice:
+    version: str
+    driver: str
+    generation: int
+    uuids: frozenset[str]
+    consumable: bool
+    """An API server without that feature drops the field, which is the only way to learn of it."""
+
+
+def _read_slice(obj: Object) -> _Slice:
+    spec = obj["spec"]
+    devices = spec.get("devices") or ()
+    uuids = (device.get("attributes", {}).get("uuid", {}).get("string") for device in devices)
+    return _Slice(
+        obj["metadata"]["resourceVersion"],
+        spec["driver"],
+        spec["pool"]["generation"],
+        frozenset(filter(None, uuids)),
+        any(device.get("allowMultipleAllocations") for device in devices),
+    )
+
+
+def slice_name(node: str) -> str:
+    suffix = "-aliquot-gpu"
+    fits = len(node + suffix) <= 253
+    return (node if fits else hashlib.sha256(node.encode()).hexdigest()) + suffix
+
+
+class Slices:
+    """The kubelet deletes a node's slices whenever it starts, so ours is watched and put back."""
+
+    def __init__(self, client: Client, node: str, on_change: Callable[[], object]) -> None:
+        self.informer = Informer(client, RESOURCE_SLICES, _read_slice, Selection(fields=f"spec.nodeName={node}"))
+        self.reconciler = Reconciler("slice", self._reconcile, longest_wait=5)
+        self.error = ""
+        self.lacks_consumable_capacity = False
+        self._client = client
+        self._node = node
+        self._name = slice_name(node)
+        self._on_change = on_change
+        self._wanted: tuple[str, list[Object]] | None = None
+        self._told = False
+        self._written: tuple[object, _Slice] | None = None
+        self._written_at = 0.0
+        self.informer.on_change(lambda *_: self.reconciler.wake())
+        self.informer.on_change(lambda *_: on_change())
+
+    @property
+    def exists(self) -> bool:
+        return self._ours is not None
+
+    @property
+    def foreign(self) -> dict[str, str]:
+        """By UUID, the other driver that offers it."""
+        others = (each for name, each in self.informer.items.items() if name != self._name)
+        return {uuid: each.driver for each in others for uuid in each.uuids}
+
+    @property
+    def _ours(self) -> _Slice | None:
+        return self.informer.items.get(self._name)
+
+    def publish(self, node_uid: str, devices: list[Object] | None) -> None:
+        """None takes the slice away."""
+        wanted = None if devices is None else (node_uid, devices)
+        if wanted != self._wanted or not self._told:
+            self._wanted, self._told = wanted, True
+            self.reconciler.wake()
+
+    async def _reconcile(self, _: str) -> float | None:
+        before = self.error
+        try:
+            await self._write()
+            self.error = ""
+        except Conflict:
+            raise
+        except KubeError as error:
+            self.error = NO_API if isinstance(error, NotFound) else f"cannot write the ResourceSlice: {error}"
+            if not isinstance(error, NotFound):
+                raise
+        finally:
+            if self.error != before:
+                self._on_change()
+        return _FEATURE_SECONDS if self.error or self.lacks_consumable_capacity else None
+
+    async def _write(self) -> None:
+        wanted, ours = self._wanted, self._ours
+        if wanted is None:
+            self.lacks_consumable_capacity = False
+            # Before the first pass nothing is known, and a restart must not take the GPUs away.
+            if ours and self._told:
+                await self._client.delete(RESOURCE_SLICES, self._name)
+            return
+        due = self.lacks_consumable_capacity and time.monotonic() - self._written_at >= _FEATURE_SECONDS
+        if self._written == (wanted, ours) and not due:
+            return
+        node_uid, devices = wanted
+        metadata = {
+            "name": self._name,
+            "labels": {OWNED_LABEL: "true"},
+            "ownerReferences": [NODES.reference(self._node, uid=node_uid)],
+        }
+        pool = {"name": self._node, "generation": ours.generation + 1 if ours else 1, "resourceSliceCount": 1}
+        spec = {"driver": DRIVER, "nodeName": self._node, "pool": pool, "devices": devices}
+        if ours:
+            obj = {"metadata": metadata | {"resourceVersion": ours.version}, "spec": spec}
+            try:
+                stored = await self._client.replace(RESOURCE_SLICES, obj)
+            except NotFound as error:
+                raise Conflict("the slice has just been deleted") from error
+        else:
+            stored = await self._client.create(RESOURCE_SLICES, {"metadata": metadata, "spec": spec})
+        self._written, self._written_at = (wanted, _read_slice(stored)), time.monotonic()
+        asked = any("allowMultipleAllocations" in device for device in devices)
+        self.lacks_consumable_capacity = asked and not self._written[1].consumable
+        self._on_change()
