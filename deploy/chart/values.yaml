@@ -46,6 +46,10 @@ runtimeClass:
   # The runtime's ordinary handler: GPUs arrive by CDI, so no NVIDIA runtime is needed.
   handler: runc
 
+deviceClasses:
+  # gpu.nvidia.com and mig.nvidia.com, for DRA, where the cluster has that API and no class of that name.
+  create: true
+
 nodeSetup:
   # Whether agents apply NodeConfigItems, which run as root on the nodes that they select.
   items: true

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from aliquot.agent.cards import Card, pod_names
+from aliquot.agent.dra.devices import device_name
 from aliquot.agent.driver import Problem
 from aliquot.agent.health import Fault
 from aliquot.core.gpunode import ConfigInUse, GPUNodeStatus, Offer, OfferedGPU, Stage, StageState
@@ -106,6 +107,7 @@ def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
         if gpu.uuid in pair
         for other in pair
     }
+    by_claims = card.rule.offer is Offer.DRA or any(holder.claim for holder in card.holders)
     return OfferedGPU(
         uuid=gpu.uuid,
         index=gpu.index,
@@ -119,5 +121,6 @@ def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
         numa_node=gpu.numa_node,
         pci_address=gpu.pci_address,
         problem=problem,
+        device=device_name(gpu) if by_claims else "",
         links={other: score for other, score in sorted(links.items()) if other != gpu.uuid},
     )

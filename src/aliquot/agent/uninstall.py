@@ -20,7 +20,8 @@ def _is_served(path: Path) -> bool:
 
 
 def remove_files(host: Root, kubelet_folder: str) -> None:
-    sockets = list((host / f"{kubelet_folder}/device-plugins").glob("aliquot-*.sock"))
+    folders = (host / f"{kubelet_folder}/{name}" for name in ("device-plugins", "plugins_registry"))
+    sockets = [path for folder in folders for path in folder.glob("aliquot-*.sock")]
     if any(map(_is_served, sockets)):
         raise InputError("the agent is still running on this node: use `helm uninstall`, which runs this")
     for path in (

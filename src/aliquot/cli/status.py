@@ -32,7 +32,7 @@ def command(kubeconfig: str | None, context: str | None, as_json: bool) -> None:
     total = f"{len(gpus)} GPU(s) on {len(cluster.nodes)} node(s)."
     if share := cluster.largest_share:
         total += f" Largest share that fits: {share.memory_mib} MiB and {share.cores} cores."
-    elif any(gpu.offer == Offer.FRACTIONAL for gpu in gpus):
+    elif any(gpu.offer in (Offer.FRACTIONAL, Offer.DRA) for gpu in gpus):
         total += " No card has room for another share."
     click.echo(total)
     if cluster.waiting:
@@ -57,6 +57,8 @@ def _print_node(node: NodeOverview) -> None:
     click.echo(f"{click.style(node.name, bold=True)}  {', '.join(facts)}")
     for gpu in node.gpus:
         _print_gpu(gpu)
+    for note in node.notes:
+        click.secho(f"  note: {note}", fg="yellow")
     click.echo()
 
 
@@ -72,6 +74,7 @@ def _print_gpu(gpu: GPUOverview) -> None:
     for tenant in gpu.tenants:
         cores = f"{tenant.cores:3} cores" if tenant.cores else " " * 9
         leaving = " (terminating)" if tenant.terminating else ""
-        click.echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{tenant.container}]{leaving}")
+        part = f"claim {tenant.claim.partition('/')[2]}" if tenant.claim else tenant.container
+        click.echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{part}]{leaving}")
     if gpu.ungranted_mib:
         click.secho(f"    {gpu.ungranted_mib:6} MiB {'':9}  used outside any grant", fg="yellow")

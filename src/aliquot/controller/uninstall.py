@@ -73,15 +73,17 @@ class Uninstaller:
         for kind in OUR_KINDS:
             for obj in await client.list(kind, Selection(self._namespace, OURS, metadata_only=True)):
                 await client.delete(kind, obj["metadata"]["name"], self._namespace)
+        for obj in await self._list(kinds.RESOURCE_SLICES, OURS):
+            await client.delete(kinds.RESOURCE_SLICES, obj["metadata"]["name"])
         for lease in (LEASE_NAME, "aliquot-scheduler"):
             await client.delete(LEASES, lease, self._namespace)
         for crd in definitions():
             if left := await self._remove_crd(crd):
                 yield left
 
-    async def _list(self, kind: Kind) -> list[Object]:
+    async def _list(self, kind: Kind, labels: str = "") -> list[Object]:
         try:
-            return await self._client.list(kind, Selection(metadata_only=True))
+            return await self._client.list(kind, Selection(labels=labels, metadata_only=True))
         except NotFound:
             return []
 

@@ -42,6 +42,8 @@ class OfferedGPU(Model, frozen=True, kw_only=True):
     pci_address: str = ""
     problem: str = ""
     """Why it is not healthy."""
+    device: str = ""
+    """Its name in the ResourceSlice, if it is offered to claims or held by one."""
     links: dict[str, int] = {}
     """How well it is connected to each other GPU, by UUID. Higher is better."""
 

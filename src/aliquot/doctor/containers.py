@@ -10,6 +10,7 @@ from aliquot.gpu import cdi
 from aliquot.host.machine import Machine
 from aliquot.host.runtime.discovery import find_runtime
 from aliquot.host.runtime.service import CDI_IS_OFF, cdi_problem
+from aliquot.kubelet import dra_plugin
 from aliquot.kubelet.device_plugin import answers
 
 _AGENT = "kubectl get gpunodes; kubectl get pods -A -o wide -l app.kubernetes.io/name=aliquot"
@@ -39,6 +40,14 @@ def _check_plugin(folder: Path) -> Finding:
             f"a second device plugin serves GPUs at {', '.join(rivals)}; the kubelet uses the later one",
             "kubectl get daemonsets -A | grep -iE 'nvidia|hami'   (and remove that one from this node)",
         )
+    registry = folder.parent / dra_plugin.FOLDER_NAME
+    if rival := dra_plugin.rival_socket(registry):
+        return failed(
+            f"another DRA driver serves GPUs at {rival}, so Aliquot keeps off them",
+            "kubectl get daemonsets -A | grep -i dra   (and remove that one from this node)",
+        )
+    if answers(registry / dra_plugin.SOCKET_NAME):
+        return passed("our DRA driver is the only one for GPUs")
     if not any(map(answers, folder.glob("aliquot-*.sock"))):
         return failed("Aliquot's device plugin is not running, so pods get no GPUs", _AGENT)
     return passed("ours is the only one for GPUs")

@@ -41,6 +41,7 @@ def explain(survey: Survey, manifest: Object) -> Explanation:
     record = record_pod(pod, survey.defaults)
     found = Explanation(record.key, waiting=pod.status.phase == "Pending", summary="")
     found.asks = describe_request(record.request) if record.request else []
+    found.asks += (claimed := [request.describe() for request in survey.claims.requests(record.key)])
     if not found.waiting:
         found.summary = f"is not waiting: it is {pod.status.phase}" + (
             f" on {record.node}" if record.node else ""
@@ -53,7 +54,9 @@ def explain(survey: Survey, manifest: Object) -> Explanation:
     elif record.node:
         found.summary = f"was put on {record.node} by another scheduler, and waits there for a grant"
         found.nodes = [_verdict(record.node, [], survey, pod, record)]
-    elif not gpu_resources(pod):
+    elif missing := survey.claims.missing(record.key):
+        found.summary = f"names the claim {missing[0]}, which does not exist or which you may not read"
+    elif not (gpu_resources(pod) or claimed):
         found.summary = "asks for no GPU, so something else holds it up"
     else:
         found.nodes = [
@@ -141,6 +144,12 @@ def _verdict(name: str, reasons: list[str], survey: Survey, pod: Pod, record: Po
         reasons.append(about_one_node(choices.reasons(books, record, [name])[name]))
         would_fit = _would_fit(node, record.request) if node else ""
     elif not record.node:
+        gpus = books.gpus[name].gpus
+        if lacking := list(dict.fromkeys(survey.claims.obstacles(record.key, name, gpus))):
+            rooms = (room_on(survey.claims.card(name, gpu)) for gpu in gpus if gpu.device)
+            if room := max(filter(None, rooms), default=None):
+                would_fit = f"up to {room.memory_mib} MiB and {room.cores} cores"
+            reasons += lacking
         for resource in sorted(gpu_resources(pod) - set(SHARE_RESOURCES)):
             have, wanted = counted(survey, name, resource), pod.requested(resource)
             if wanted > have.offered - have.taken:

@@ -3,8 +3,9 @@
 import msgspec
 
 from aliquot.controller.scheduling.records import PodRecord
+from aliquot.controller.survey.claims import Allocation
 from aliquot.controller.survey.reading import Survey
-from aliquot.core.gpunode import OfferedGPU
+from aliquot.core.gpunode import Offer, OfferedGPU
 from aliquot.core.pod_grants import Holding
 from aliquot.core.pods import Pod, parse_quantity
 from aliquot.placement.nodes import Card
@@ -23,6 +24,8 @@ class Tenant(msgspec.Struct):
     memory_mib: int
     cores: int
     terminating: bool
+    claim: str = ""
+    """Where the share is a claim's. `pod` then lists all that use it, and `container` is empty."""
 
 
 class GPUOverview(msgspec.Struct):
@@ -37,7 +40,7 @@ class GPUOverview(msgspec.Struct):
     problem: str
     """Why it takes no new pod."""
     granted_mib: int | None
-    """None unless it is fractional, as is `granted_cores`."""
+    """None unless it is fractional or offered to claims, as is `granted_cores`."""
     granted_cores: int | None
     room: Room | None
     tenants: list[Tenant]
@@ -59,6 +62,7 @@ class NodeOverview(msgspec.Struct):
     gpus: list[GPUOverview]
     resources: list[Counted]
     largest_share: Room | None
+    notes: tuple[str, ...] = ()
 
 
 class Overview(msgspec.Struct):
@@ -87,7 +91,11 @@ def gpu_resources(pod: Pod) -> set[str]:
 
 def overview(survey: Survey) -> Overview:
     nodes = [_node(survey, name) for name in sorted(survey.books.gpus)]
-    unplaced = [pod.metadata for pod in survey.pods[""] if gpu_resources(pod)]
+    unplaced = [
+        pod.metadata
+        for pod in survey.pods[""]
+        if gpu_resources(pod) or survey.claims.requests(f"{pod.metadata.namespace}/{pod.metadata.name}")
+    ]
     ungranted = (
         pod
         for node, pods in survey.books.awaiting.items()
@@ -105,7 +113,10 @@ def _node(survey: Survey, name: str) -> NodeOverview:
     status, placed = survey.books.gpus[name], survey.books.fleet.get(name)
     cards = {card.uuid: card for card in placed.cards} if placed else {}
     pods = sorted(survey.books.pods_on(name), key=lambda pod: pod.key)
+    cards |= {gpu.uuid: survey.claims.card(name, gpu) for gpu in status.gpus if gpu.offer is Offer.DRA}
     gpus = [_gpu(gpu, cards.get(gpu.uuid), pods) for gpu in status.gpus]
+    for gpu, shown in zip(status.gpus, gpus, strict=True):
+        shown.tenants += map(_claim_tenant, sorted(survey.claims.allocations(name, gpu)))
     resources = sorted({gpu.resource for gpu in status.gpus if gpu.resource and gpu.uuid not in cards})
     return NodeOverview(
         name=name,
@@ -115,7 +126,14 @@ def _node(survey: Survey, name: str) -> NodeOverview:
         gpus=gpus,
         resources=[counted(survey, name, resource) for resource in resources],
         largest_share=max((gpu.room for gpu in gpus if gpu.room), default=None),
+        notes=status.notes,
     )
+
+
+def _claim_tenant(held: Allocation) -> Tenant:
+    namespace = held.claim.partition("/")[0]
+    pods = ", ".join(f"{namespace}/{pod}" for pod in held.pods)
+    return Tenant(pods, "", held.memory_mib, held.cores, terminating=False, claim=held.claim)
 
 
 def _gpu(gpu: OfferedGPU, card: Card | None, pods: list[PodRecord]) -> GPUOverview:

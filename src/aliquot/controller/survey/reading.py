@@ -9,13 +9,14 @@ import msgspec
 from aliquot.controller.scheduling.books import Books
 from aliquot.controller.scheduling.records import record_node, record_pod, record_quota
 from aliquot.controller.settings import VARIABLE, SchedulingSettings
+from aliquot.controller.survey.claims import ClusterClaims
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import read_status
 from aliquot.core.pods import Pod, read_pod
 from aliquot.core.requests import Defaults
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.errors import Forbidden, NotFound
-from aliquot.kube.kinds import DEPLOYMENTS, GPU_NODES, NODES, PODS, RESOURCE_QUOTAS, Object, key_of
+from aliquot.kube.kinds import DEPLOYMENTS, GPU_NODES, NODES, PODS, RESOURCE_CLAIMS, RESOURCE_QUOTAS, Object, key_of
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Survey:
     nodes: dict[str, Object] = field(default_factory=dict)
     pods: dict[str, list[Pod]] = field(default_factory=lambda: defaultdict(list))
     """Those that have not ended, by node. The ones without a node are under the empty name."""
+    claims: ClusterClaims = field(default_factory=ClusterClaims)
 
     def add_node(self, node: Object) -> None:
         self.nodes[key_of(node)] = node
@@ -33,6 +35,7 @@ class Survey:
     def add_pod(self, manifest: Object) -> None:
         pod = read_pod(manifest)
         self.pods[pod.spec.node_name].append(pod)
+        self.claims.add_pod(manifest)
         if pod.spec.node_name:
             self.books.see_pod(key_of(manifest), None, record_pod(pod, self.defaults))
 
@@ -52,12 +55,17 @@ async def read_cluster(client: Client) -> Survey:
         ):
             for pod in page["items"]:
                 survey.add_pod(pod)
+        # Whoever has no node with DRA needs no right to read claims, though it helps to explain a pod.
+        uses_dra = any(gpu.device for status in survey.books.gpus.values() for gpu in status.gpus)
+        with suppress(NotFound, *(() if uses_dra else (Forbidden,))):
+            for claim in await client.list(RESOURCE_CLAIMS):
+                survey.claims.add(claim)
     except NotFound as error:
         raise AliquotError(f"Aliquot is not installed in the cluster at {client.server}") from error
     except Forbidden as error:
         raise AliquotError(
-            f"{error}. This takes the right to list nodes, gpunodes, pods and resourcequotas cluster-wide; "
-            "without it, kubectl describe pod gives the scheduler's reasons"
+            f"{error}. This takes the right to list nodes, gpunodes, pods, resourcequotas and, with DRA, "
+            "resourceclaims cluster-wide; without it, kubectl describe pod gives the scheduler's reasons"
         ) from error
     return survey
 

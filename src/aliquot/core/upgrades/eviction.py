@@ -1,6 +1,6 @@
 """Which of a node's pods must go before its driver changes, and which of those we may not evict."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,8 @@ class Resident:
         return None
 
 
-def read_residents(objects: Iterable[dict[str, Any]]) -> list[Resident]:
+def read_residents(objects: Iterable[dict[str, Any]], claiming: Container[str] = ()) -> list[Resident]:
+    """`claiming` are the UIDs of the pods that have GPUs by a claim."""
     residents = []
     for obj in objects:
         pod = read_pod(obj)
@@ -53,7 +54,7 @@ def read_residents(objects: Iterable[dict[str, Any]]) -> list[Resident]:
             pod.metadata.name,
             pod.metadata.uid,
             # An idle pod counts too: it would keep the old driver's files.
-            uses_gpus=any(name.startswith(NVIDIA) for name in asked),
+            uses_gpus=pod.metadata.uid in claiming or any(name.startswith(NVIDIA) for name in asked),
             owner_kind=owners[0]["kind"] if owners else "",
             has_empty_dir=any("emptyDir" in volume for volume in obj["spec"].get("volumes", ())),
             skips_drain=pod.metadata.labels.get(SKIP_LABEL) == "true",
