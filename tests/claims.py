@@ -21,7 +21,8 @@ def config(*requests, kind="ShareConfig", **parameters):
 
 def claim(name, *requests, namespace="team", configs=()):
     devices = {"requests": list(requests), "config": list(configs)}
-    return {"metadata": {"name": name, "namespace": namespace}, "spec": {"devices": devices}}
+    metadata = {"name": name, "namespace": namespace, "uid": f"uid-{name}"}  # the API server gives its own
+    return {"metadata": metadata, "spec": {"devices": devices}}
 
 
 def result(device="gpu-0", name="gpu", *, pool="node", driver=DRIVER, admin=False, **consumed):
@@ -29,12 +30,12 @@ def result(device="gpu-0", name="gpu", *, pool="node", driver=DRIVER, admin=Fals
     return given | {"consumedCapacity": {key: str(amount) for key, amount in consumed.items()}}
 
 
-def allocated(name, *results, configs=(), pods=(), uid=None):
+def allocated(name, *results, configs=(), pods=()):
     """As the scheduler leaves it."""
-    made = claim(name)
-    made["metadata"]["uid"] = uid or f"uid-{name}"
     allocation = {"devices": {"results": list(results), "config": list(configs)}}
-    return made | {"status": {"allocation": allocation, "reservedFor": [{"name": pod} for pod in pods]}}
+    return claim(name) | {
+        "status": {"allocation": allocation, "reservedFor": [{"name": pod} for pod in pods]}
+    }
 
 
 def using(container, *uses):

@@ -8,7 +8,9 @@ from tests.claims import claim, claiming, request, using
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import SLEEP, container
 
-CLAIM_TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", namespaced=True)
+CLAIM_TEMPLATES = Kind(
+    "resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", namespaced=True
+)
 
 
 def listed(cluster, node):
@@ -20,7 +22,7 @@ def listed(cluster, node):
 
 @contextmanager
 def by_claims(cluster, *nodes):
-    """Afterwards it waits until the nodes offer their GPUs as before, so delete your pods inside the block."""
+    """It ends once the nodes offer their GPUs as before, so delete your pods inside the block."""
     before = {node: cluster.allocatable(node) for node in nodes}
     try:
         for node in nodes:
@@ -37,7 +39,9 @@ def by_claims(cluster, *nodes):
 
 
 def add_claim(pods, name, *requests, configs=()):
-    return pods.cluster.create(RESOURCE_CLAIMS, claim(name, *requests, namespace=pods.namespace, configs=configs))
+    return pods.cluster.create(
+        RESOURCE_CLAIMS, claim(name, *requests, namespace=pods.namespace, configs=configs)
+    )
 
 
 def user_of(*uses, name="main", command=SLEEP):

@@ -46,7 +46,10 @@ def test_a_card_changes_route_once_it_is_free_and_is_never_out_by_both(cluster, 
         wait_for(lambda: f"{pods.namespace}/classic" in problems()[held], "status to name the pod")
         cluster.wait_offering(NODE, 0)
         pod = create_with_claim(pods, "claimed", LIST, NODE, memory="1Gi")
-        assert (pod["spec"]["schedulerName"], pod["metadata"].get("annotations")) == ("default-scheduler", None)
+        assert (pod["spec"]["schedulerName"], pod["metadata"].get("annotations")) == (
+            "default-scheduler",
+            None,
+        )
         assert seen_by(pods, "claimed") == [free]
         pods.delete("classic")
         wait_until_equal(lambda: listed(cluster, NODE).keys(), {held, free}, "both cards to be listed")
@@ -70,8 +73,9 @@ class TestOnTheRoute:
         cluster.create(CLAIM_TEMPLATES, claim("one", namespace=pods.namespace) | {"spec": {"spec": spec}})
         own = [{"name": "gpu", "resourceClaimTemplateName": "one"}]
         chosen = (
-            "@.productName == 'NVIDIA A100-SXM4-40GB' && @.architecture == 'Ampere' && @.brand == 'Nvidia' && "
-            "@.cudaComputeCapability == semver('8.0.0') && @.driverVersion.isGreaterThan(semver('500.0.0')) && "
+            "@.productName == 'NVIDIA A100-SXM4-40GB' && @.architecture == 'Ampere' && "
+            "@.brand == 'Nvidia' && @.cudaComputeCapability == semver('8.0.0') && "
+            "@.driverVersion.isGreaterThan(semver('500.0.0')) && "
             "device.capacity['gpu.nvidia.com'].memory.isGreaterThan(quantity('30Gi'))"
         )
         add_claim(pods, "common", request(where=chosen))
@@ -101,7 +105,9 @@ class TestOnTheRoute:
             assert (got["gpus"], got["total"]) == ([uuid], mib)
             assert mib - CONTEXT_AND_BLOCK_MIB <= got["taken"] < mib
         create_with_claim(pods, "fourth", DESCRIBE, where=on_it, memory="4000Mi")
-        wait_for(lambda: any("cannot allocate all claims" in e for e in cluster.events("fourth")), "a refusal")
+        wait_for(
+            lambda: any("cannot allocate all claims" in e for e in cluster.events("fourth")), "a refusal"
+        )
 
         # Another pod of the first claim leaves its own container that much less.
         pods.create("a2", **claiming(user_of("a", command=holding(1500))))
@@ -150,7 +156,9 @@ class TestOnTheRoute:
         for name in ("starts", "never"):
             create_with_claim(pods, name, DESCRIBE, NODE, {"initContainers": [gate]}, memory="2Gi")
         for name in ("starts", "never"):
-            wait_for(lambda name=name: not pods.exec(name, "true", container="gate"), f"{name} to be prepared")
+            wait_for(
+                lambda name=name: not pods.exec(name, "true", container="gate"), f"{name} to be prepared"
+            )
         prepared = cluster.on(NODE, "cat", CHECKPOINT)
         assert {"starts", "never"} == {each["name"] for each in json.loads(prepared)["claims"]}
         (before,) = cluster.list(RESOURCE_SLICES, fields=f"spec.nodeName={NODE}")

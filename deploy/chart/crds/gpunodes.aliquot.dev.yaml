@@ -68,6 +68,7 @@ spec:
                     offer:
                       description: How a GPU is offered to pods.
                       enum:
+                      - dra
                       - fractional
                       - mps
                       - none
@@ -87,6 +88,8 @@ spec:
                     pciAddress:
                       type: string
                     problem:
+                      type: string
+                    device:
                       type: string
                     links:
                       type: object

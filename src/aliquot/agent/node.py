@@ -194,7 +194,9 @@ class Agent:
             else:
                 problem = "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
             # Only grants are sized by it, and elsewhere every change would be a write for nothing.
-            ungranted = self.usage.ungranted_mib(gpu.uuid) if rule.offer in (Offer.FRACTIONAL, Offer.DRA) else 0
+            ungranted = (
+                self.usage.ungranted_mib(gpu.uuid) if rule.offer in (Offer.FRACTIONAL, Offer.DRA) else 0
+            )
             yield Card(gpu, rule, holders, problem, ungranted)
 
     def _write_gpu_spec(self) -> dict[str, list[str]]:

@@ -42,7 +42,9 @@ class MigDeviceConfig(GpuConfig, tag=True):
 
 def read_config(parameters: Any) -> ShareConfig | GpuConfig:
     try:
-        config: ShareConfig | GpuConfig = msgspec.convert(parameters, ShareConfig | GpuConfig | MigDeviceConfig)
+        config: ShareConfig | GpuConfig = msgspec.convert(
+            parameters, ShareConfig | GpuConfig | MigDeviceConfig
+        )
     except msgspec.ValidationError as error:
         raise InputError(
             f"a config for {DRIVER} is wrong ({error}): use a ShareConfig of aliquot.dev/v1alpha1 with burst "
@@ -55,7 +57,9 @@ def burst_and_priority(claim: Claim, device: AllocatedDevice) -> tuple[bool, Pri
     burst, priority = False, Priority.NORMAL
     for requests, parameters in claim.configs:
         config = read_config(parameters)
-        if isinstance(config, ShareConfig) and (not requests or {device.request, device.choice} & {*requests}):
+        if isinstance(config, ShareConfig) and (
+            not requests or {device.request, device.choice} & {*requests}
+        ):
             burst = burst if config.burst is None else config.burst
             priority = config.priority or priority
     return burst, priority

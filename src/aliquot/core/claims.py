@@ -106,7 +106,11 @@ def read_claim(obj: Mapping[str, Any]) -> Claim:
         metadata.namespace,
         metadata.name,
         tuple(_device(result) for result in allocated.results if result.driver == DRIVER),
-        tuple((tuple(each.requests), each.opaque.parameters) for each in allocated.config if each.opaque and each.opaque.driver == DRIVER),
+        tuple(
+            (tuple(each.requests), each.opaque.parameters)
+            for each in allocated.config
+            if each.opaque and each.opaque.driver == DRIVER
+        ),
     )
 
 
@@ -154,5 +158,7 @@ def claim_uses(pod: Mapping[str, Any]) -> tuple[ClaimUse, ...]:
     if extended := status.get("extendedResourceClaimStatus"):
         name = extended["resourceClaimName"]
         uses.append(ClaimUse(name))
-        uses += [ClaimUse(name, each["containerName"], each["requestName"]) for each in extended["requestMappings"]]
+        uses += [
+            ClaimUse(name, each["containerName"], each["requestName"]) for each in extended["requestMappings"]
+        ]
     return tuple(uses)

@@ -36,7 +36,7 @@ DeviceFiles = Mapping[str, list[str]]
 
 
 class Claims:
-    """Claims cannot be watched by node. But a pod's are allocated before it is bound, and stay as they are."""
+    """Claims cannot be watched by node. But a pod's are allocated before it is bound, and then stay put."""
 
     def __init__(
         self,
@@ -94,7 +94,9 @@ class Claims:
                 except AliquotError as error:
                     self._errors[key] = error
         self._holders = [
-            holder for grant in self._grants() for holder in grants.claim_holders(grant, self._users_of(grant))
+            holder
+            for grant in self._grants()
+            for holder in grants.claim_holders(grant, self._users_of(grant))
         ]
         return self._holders
 
@@ -152,7 +154,7 @@ class Claims:
             self._fetched[key] = claim = read_claim(found)
             with suppress(InputError):
                 for setting in idle_settings(claim):
-                    for pod, _ in self._users.get(key, ()):
+                    for pod in (pod for pod, use in self._users.get(key, ()) if not use.container):
                         self._notify(Notice(pod.reference, "GPUConfigIgnored", f"claim {name}: {setting}"))
         self._on_change()
 

@@ -41,7 +41,16 @@ def describe_device(gpu: GPU, inventory: Inventory, pcie_root: str | None) -> Ob
         "cudaDriverVersion": inventory.cuda_version,
     }
     attributes = {name: {"string": text[:_LONGEST_TEXT]} for name, text in texts.items()}
-    attributes |= {name: {"version": "{}.{}.{}".format(*parts, 0, 0, 0)} for name, parts in versions.items()}
+    attributes |= {
+        name: {
+            "version": "{}.{}.{}".format(
+                *parts,
+                0,
+                0,
+            )
+        }
+        for name, parts in versions.items()
+    }
     device = {"name": device_name(gpu), "attributes": attributes}
     if gpu.mig:
         return device | {"capacity": _mig_capacity(gpu.mig)}

@@ -118,12 +118,13 @@ def check_one_tenant_each(grant: ClaimGrant, holders: Collection[Holder]) -> Non
     ours = {(each.pod.name, each.container): each for each in holders if each.claim in grant.tenants}
     for other in holders:
         holder = ours.get((other.pod.name, other.container))
-        if holder and holder.container and holder.tenant != other.tenant:
-            if any(each.claim and each.claim.limited for each in (holder, other)):
-                raise InputError(
-                    f"container {holder.container} of {holder.pod.name} has a share in one claim and GPUs in "
-                    "another: put all of its requests into one claim"
-                )
+        if not (holder and holder.container) or holder.tenant == other.tenant:
+            continue
+        if any(each.claim and each.claim.limited for each in (holder, other)):
+            raise InputError(
+                f"container {holder.container} of {holder.pod.name} has a share in one claim and GPUs in "
+                "another: put all of its requests into one claim"
+            )
 
 
 def check_room(grant: ClaimGrant, cards: Mapping[str, Card], prepared: Iterable[ClaimGrant]) -> None:

@@ -76,8 +76,8 @@ class Route:
         self._rival = self._find_rival() if needed else ""
         if not self._rival:
             self.claims.follow(cards)
-        if self._serving and self._serving.done():
-            self._serving, ended = None, self._serving
+        if (ended := self._serving) and ended.done():
+            self._serving = None
             if not ended.cancelled():
                 ended.result()
         if needed and not self._rival:

@@ -51,7 +51,9 @@ class Slices:
     """The kubelet deletes a node's slices whenever it starts, so ours is watched and put back."""
 
     def __init__(self, client: Client, node: str, on_change: Callable[[], object]) -> None:
-        self.informer = Informer(client, RESOURCE_SLICES, _read_slice, Selection(fields=f"spec.nodeName={node}"))
+        self.informer = Informer(
+            client, RESOURCE_SLICES, _read_slice, Selection(fields=f"spec.nodeName={node}")
+        )
         self.reconciler = Reconciler("slice", self._reconcile, longest_wait=5)
         self.error = ""
         self.lacks_consumable_capacity = False

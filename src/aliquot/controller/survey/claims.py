@@ -1,4 +1,4 @@
-"""The cluster's ResourceClaims, as `status` and `why` need them. Placing them is the stock scheduler's job."""
+"""The cluster's ResourceClaims, as `status` and `why` need them. Placing them is the scheduler's job."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -63,7 +63,9 @@ class ClusterClaims:
         held = list(self.allocations(node, gpu))
         booked = Holding(sum(each.memory_mib for each in held), sum(each.cores for each in held), len(held))
         closed = "" if gpu.healthy and gpu.offer is Offer.DRA else "unhealthy"
-        return Card(gpu.uuid, gpu.model, gpu.memory_mib or 0, slots=len(held) + 1, closed=closed, booked=booked)
+        return Card(
+            gpu.uuid, gpu.model, gpu.memory_mib or 0, slots=len(held) + 1, closed=closed, booked=booked
+        )
 
     def requests(self, pod: str) -> list[Request]:
         """Those that name one of our two classes, and offer no alternatives."""

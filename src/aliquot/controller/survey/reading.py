@@ -16,7 +16,16 @@ from aliquot.core.pods import Pod, read_pod
 from aliquot.core.requests import Defaults
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.errors import Forbidden, NotFound
-from aliquot.kube.kinds import DEPLOYMENTS, GPU_NODES, NODES, PODS, RESOURCE_CLAIMS, RESOURCE_QUOTAS, Object, key_of
+from aliquot.kube.kinds import (
+    DEPLOYMENTS,
+    GPU_NODES,
+    NODES,
+    PODS,
+    RESOURCE_CLAIMS,
+    RESOURCE_QUOTAS,
+    Object,
+    key_of,
+)
 
 
 @dataclass

@@ -1,0 +1,77 @@
+"""What `aliquot status` and `why` say of claims."""
+
+import msgspec
+import pytest
+
+from aliquot.controller.scheduling.books import Books
+from aliquot.controller.settings import SchedulingSettings
+from aliquot.controller.survey.explanation import explain
+from aliquot.controller.survey.overview import Room, overview
+from aliquot.controller.survey.reading import Survey
+from aliquot.core.claims import MIG_CLASS
+from aliquot.core.gpunode import Offer
+from tests.claims import allocated, claim, claiming, request, result, using
+from tests.e2e.stand_ins import gpu_status, node_manifest
+from tests.pods import container, manifest
+
+
+@pytest.fixture
+def survey():
+    made = Survey(Books(SchedulingSettings()))
+    status = gpu_status("node", offer=Offer.DRA)
+    gpus = (msgspec.structs.replace(gpu, device=f"gpu-{gpu.index}", resource="") for gpu in status.gpus)
+    statuses = {
+        "node": msgspec.structs.replace(status, gpus=tuple(gpus)),
+        "plain": gpu_status("plain", cards=0),
+    }
+    for name, status in statuses.items():
+        made.books.see_gpus(name, None, status)
+        made.add_node(node_manifest(name, status))
+    made.claims.add(allocated("part", result(memory="10000Mi", compute=30), pods=["a", "b"]))
+    made.claims.add(allocated("all", result("gpu-1"), pods=["c"]))
+    made.claims.add(allocated("monitor", result(admin=True), pods=["d"]))
+    return made
+
+
+def waiting(survey):
+    spec = claiming(using(container(), "wanted"))
+    pod = manifest(*spec["containers"], resourceClaims=spec["resourceClaims"]) | {
+        "status": {"phase": "Pending"}
+    }
+    survey.add_pod(pod)
+    return pod
+
+
+def test_status(survey):
+    cluster = overview(survey)
+    assert cluster.largest_share == Room(6000, 70)
+    assert [
+        [(t.claim, t.pod, t.memory_mib, t.cores) for t in gpu.tenants] for gpu in cluster.nodes[0].gpus
+    ] == [
+        [("team/part", "team/a, team/b", 10000, 30)],
+        [("team/all", "team/c", 16000, 100)],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason"),
+    [
+        (request(memory="6000Mi", compute=70), None),
+        (request(memory="6001Mi"), "no GPU"),
+        (request(memory="1Mi", compute=71), "no GPU"),
+        (request(), "no GPU"),
+        (request(memory="1Gi", count=2), "1 GPU"),
+        (request(kind=MIG_CLASS), "no MIG device"),
+    ],
+)
+def test_why(survey, asked, reason):
+    survey.claims.add(claim("wanted", asked))
+    node, plain = explain(survey, waiting(survey)).nodes
+    assert node.reasons == ([f"the node has {reason}(s) with room for claim wanted"] if reason else [])
+    assert node.would_fit == ("up to 6000 MiB and 70 cores" if reason else "")
+    assert "aliquot.dev/dra=true" in plain.reasons[0]
+    assert overview(survey).waiting == ["team/job"]
+
+
+def test_why_names_a_missing_claim(survey):
+    assert "team/wanted, which does not exist" in explain(survey, waiting(survey)).summary
