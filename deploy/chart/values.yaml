@@ -88,6 +88,9 @@ controller:
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    # It is the controller that lifts these two.
+    - {key: aliquot.dev/gpus-not-ready, operator: Exists, effect: NoSchedule}
+    - {key: startup-taint.cluster-autoscaler.kubernetes.io/aliquot, operator: Exists, effect: NoSchedule}
   podAnnotations: {}
   env: []
 

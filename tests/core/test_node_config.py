@@ -3,8 +3,9 @@ import pytest
 
 from aliquot.core.documents import Document
 from aliquot.core.errors import InputError
-from aliquot.core.node_config import packages
-from aliquot.core.node_config.items import for_node
+from aliquot.core.node_config import fabric, packages
+from aliquot.core.node_config.items import Package
+from aliquot.core.node_config.precedence import for_node
 from aliquot.core.node_config.reading import explain
 from tests.node_config import CRI, default_runtime, item, manifest, runtimecfg
 
@@ -24,6 +25,7 @@ def test_every_placeholder_is_named():
         ({"packages": [{"name": "containerd-"}]}, "refused"),
         ({"packages": [{"name": "gcc", "version": "1; true"}]}, "refused"),
         ({"packages": [{"name": "gcc"}, {"name": "gcc", "state": "absent"}]}, "listed twice"),
+        ({"systemdunits": [{"name": "a", "active": True}, {"name": "a.service"}]}, "listed twice"),
         ({"packages": [{"name": "gcc", "state": "presnt"}]}, "did you mean 'present'"),
         ({"nodeConfigSelector": {"a": "b"}}, "did you mean 'nodeconfigselector'"),
         ({"kernelarguments": [{"param": "a", "value": "$(true)"}]}, "refused"),
@@ -53,6 +55,44 @@ def test_fabric_manager_must_match_the_driver():
                 {"name": "nvidia-fabric-manager", "version": "530.30.02"},
             ]
         )
+
+
+DRIVER, MANAGER = "nvidia-driver", "nvidia-fabric-manager"
+
+
+@pytest.mark.parametrize(
+    ("planned", "installed", "versions"),
+    [
+        ({DRIVER: "3:570.1-1", MANAGER: ""}, {MANAGER: "560.1-1"}, ["3:570.1-1", "570.1"]),
+        ({DRIVER: "", MANAGER: "570.1"}, {}, ["570.1", "570.1"]),
+        ({DRIVER: "", MANAGER: "570.1"}, {DRIVER: "560.1-1"}, ["", "570.1"]),
+        ({MANAGER: ""}, {DRIVER: "560.1-1"}, ["560.1"]),
+        ({f"{DRIVER}-580": "", MANAGER: ""}, {f"{DRIVER}-570": "570.1-1"}, ["", ""]),
+    ],
+)
+def test_a_side_without_a_version_follows_the_other(planned, installed, versions):
+    planned = [Package(*each) for each in planned.items()]
+    assert [fabric.in_step(each, planned, installed).version for each in planned] == versions
+
+
+@pytest.mark.parametrize(
+    ("planned", "installed", "coming", "refused"),
+    [
+        ({DRIVER: "", MANAGER: ""}, {}, {DRIVER: "580.1-1", MANAGER: "570.1-1"}, True),
+        ({DRIVER: ""}, {MANAGER: "570.1-1"}, {DRIVER: "580.1-1"}, True),
+        ({DRIVER: "", MANAGER: "580.1"}, {DRIVER: "570.1-1"}, {MANAGER: "580.1"}, True),
+        # A later item brings Fabric Manager along, and a dependency brings the module.
+        (
+            {DRIVER: "580.1", MANAGER: ""},
+            {MANAGER: "570.1-1", "kmod-nvidia": "570.1-1"},
+            {DRIVER: "580.1"},
+            False,
+        ),
+    ],
+)
+def test_a_mismatch_is_found_in_what_would_really_be_installed(planned, installed, coming, refused):
+    planned = [Package(*each) for each in planned.items()]
+    assert bool(fabric.problem_ahead(planned, installed, coming, [])) == refused
 
 
 @pytest.mark.parametrize(
@@ -87,6 +127,22 @@ def test_items_apply_by_priority_and_the_later_one_wins():
     assert [package.name for package in first.spec.packages] == ["y"]
     assert first.warnings == ("x is left to a, which comes later and differs",)
     assert second == late
+
+
+@pytest.mark.parametrize(
+    ("section", "early", "late", "stays"),
+    [
+        ("systemdunits", {"name": "a", "active": True}, {"name": "a.service", "active": False}, False),
+        ("kernelmodules", {"name": "a-b", "autoload": True}, {"name": "a_b", "blacklist": True}, False),
+        ("kernelarguments", {"param": "a", "value": "1"}, {"param": "a", "exist": False}, False),
+        ("kernelarguments", {"param": "a", "exist": False}, {"param": "a", "value": "1"}, False),
+        ("kernelarguments", {"param": "a", "value": "1"}, {"param": "a", "value": "2"}, True),
+        ("kernelarguments", {"param": "a"}, {"param": "a", "value": "2", "exist": False}, True),
+    ],
+)
+def test_the_later_item_wins_however_each_spells_the_entry(section, early, late, stays):
+    first, _ = for_node([item("a", **{section: [early]}), item("b", **{section: [late]})], {})
+    assert (len(getattr(first.spec, section)), len(first.warnings)) == ((1, 0) if stays else (0, 1))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 from aliquot.controller.uninstall import node_patch as uninstall_patch
 from aliquot.core.errors import InputError
 from aliquot.core.gpunode import GPUNodeStatus
-from aliquot.core.node_config.reports import SETUP_ANNOTATION, NodeSetup
+from aliquot.core.node_config.objects import ItemObject
+from aliquot.core.node_config.reports import SETUP_ANNOTATION, ItemOutcome, ItemState, NodeSetup
 from aliquot.core.policy import Policy
 from aliquot.core.upgrades.policy import read_driver_policy
 from aliquot.core.upgrades.record import (
@@ -40,6 +41,7 @@ class ModelNode:
     driver: str = "old"
     pods: list = field(default_factory=list)
     holders: tuple = ()
+    item: ItemState = ItemState.APPLIED
 
     def __post_init__(self):
         metadata = {
@@ -65,12 +67,17 @@ class ModelNode:
 
     def situation(self, wanted):
         turn = read_node(self.obj).turn
-        setup = NodeSetup(version=1, turn="" if self.holders else turn, holders=self.holders if turn else ())
+        item = ItemObject("driver", "uid", 1, {}, {"nvidia-driver": "present"}, None)
+        outcome = ItemOutcome(revision=item.revision, state=self.item)
+        items = {} if self.item == ItemState.PENDING else {item.name: outcome}
+        setup = NodeSetup(
+            version=1, items=items, turn="" if self.holders else turn, holders=self.holders if turn else ()
+        )
         self.obj["metadata"]["annotations"][SETUP_ANNOTATION] = msgspec.json.encode(setup).decode()
         gpus = GPUNodeStatus(ready=not turn and self.driver != "faulty", summary="cuda: the probe fails")
         pod = DriverPod("pod", "uid", self.name, self.driver, ready=True)
         blockers = [] if self.labels.get(STATE_LABEL) == "wait-for-jobs-required" else self.pods
-        return Situation(read_node(self.obj), gpus, (), pod, "os", wanted, blockers)
+        return Situation(read_node(self.obj), gpus, [item], pod, "os", wanted, blockers)
 
 
 class Model:
@@ -142,6 +149,56 @@ def test_it_stops_at_the_first_failure_and_goes_on_with_a_mended_version():
     assert model.most_away == 1
 
 
+@pytest.mark.parametrize(
+    ("patch", "policy", "reason"),
+    [
+        ({"metadata": {"labels": {SKIP_LABEL: "true"}}}, {}, SKIP_LABEL),
+        ({"status": {"conditions": []}}, {}, "not Ready"),
+        ({}, {"autoUpgrade": False}, "autoUpgrade is off"),
+    ],
+)
+def test_a_failed_node_waits_for_its_next_try_as_for_its_first(patch, policy, reason):
+    model = Model(1)
+    model.run("faulty")
+    merge(model.nodes[0].obj, patch)
+    model.policy = Model(0, **policy).policy
+    assert model.run("new") == ["faulty"] and reason in model.moves["n0"].note
+
+
+@pytest.mark.parametrize("limit", [{"maxParallelUpgrades": 1, "maxUnavailable": 3}, {"maxUnavailable": 1}])
+def test_failed_nodes_are_tried_again_within_the_limits(limit):
+    model = Model(3, maxParallelUpgrades=0, maxUnavailable=3)
+    assert model.run("faulty") == ["faulty"] * 3
+    for node in model.nodes:
+        node.obj["spec"].clear()
+    model.policy, model.most_away = Model(0, **{"maxParallelUpgrades": 0, **limit}).policy, 0
+    assert model.run("new") == ["new"] * 3 and model.most_away == 1
+
+
+@pytest.mark.parametrize("by_container", [False, True])
+@pytest.mark.parametrize("passes", [1, 2, 3, 6])
+def test_nothing_goes_on_while_the_agent_has_yet_to_judge_an_edited_item(passes, by_container):
+    model, wanted = Model(2), "new" if by_container else "old"
+    for node in model.nodes:
+        node.item, node.pods = ItemState.WAITING_FOR_DRAIN, ["team/trainer cannot be evicted"]
+    model.run(wanted, passes)
+    for node in model.nodes:
+        node.item = ItemState.PENDING
+    model.run(wanted)  # For longer than an eviction may take.
+    assert [move.state for move in model.moves.values()] == ["cordon-required", "upgrade-required"]
+    assert all("has not finished with it" in move.note for move in model.moves.values())
+    for node in model.nodes:
+        node.item, node.pods = ItemState.APPLIED, []
+    assert model.run(wanted) == [wanted] * 2 and not any(node.cordoned for node in model.nodes)
+
+
+def test_an_agent_that_never_judges_an_item_fails_the_node():
+    model = Model(1)
+    model.run("new", passes=2)
+    model.nodes[0].item = ItemState.PENDING
+    assert model.run("new", passes=400) == ["old"] and model.moves["n0"].state == "upgrade-failed"
+
+
 def test_draining_a_failed_node_by_hand_does_not_let_the_upgrade_go_on():
     model = Model(2, maxUnavailable="100%")
     model.run("faulty")
@@ -205,7 +262,8 @@ def test_a_cordon_stops_being_ours_once_someone_lifts_it():
     model.nodes[0].obj["spec"].clear()
     model.run("faulty", passes=1)
     model.nodes[0].obj["spec"]["unschedulable"] = True
-    assert model.run("new") == ["new"] and model.nodes[0].cordoned
+    assert model.run("new") == ["faulty"] and "someone else has cordoned it" in model.moves["n0"].note
+    assert model.nodes[0].cordoned and "spec" not in uninstall_patch(model.nodes[0].obj)
 
 
 def test_without_auto_upgrade_or_with_a_newer_record_nothing_moves():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.core.upgrades.record import SKIP_LABEL, STATE_LABEL
+from aliquot.core.upgrades.record import SKIP_LABEL, STARTUP_TAINTS, STATE_LABEL
 from aliquot.kube.kinds import (
     CLUSTER_POLICIES,
     DISRUPTION_BUDGETS,
@@ -120,6 +120,10 @@ def wait_serving(cluster, version):
     wait_until_equal(lambda: serving_versions(cluster), dict.fromkeys(BOTH, version), f"driver {version}")
 
 
+def taints(cluster):
+    return [{taint["key"] for taint in cluster.get(NODES, node)["spec"]["taints"]} for node in BOTH]
+
+
 def policy_notes(cluster):
     return " ".join(cluster.get(CLUSTER_POLICIES, POLICY)["status"].get("notes", ()))
 
@@ -150,6 +154,10 @@ def aliquot_node(cluster, *arguments):
 
 
 def test_bare_nodes_become_ready_from_manifests_alone(cluster, repository, pods, tmp_path):
+    for node, key in zip(BOTH, STARTUP_TAINTS, strict=True):
+        cluster.kubectl("taint", "node", node, f"{key}:NoSchedule", "team=a:PreferNoSchedule")
+    # The controller has to get onto a tainted node itself.
+    cluster.delete(PODS, cluster.ready_pod("controller")["metadata"]["name"], cluster.namespace)
     lay_out(tmp_path, NVSWITCH)
     cluster.on("node-2", "cp", "-r", f"{tmp_path}/sys/bus/pci/devices", "/sys/bus/pci/")
     # As containerd 1.7 comes.
@@ -196,10 +204,12 @@ def test_bare_nodes_become_ready_from_manifests_alone(cluster, repository, pods,
     )
     wait_for(lambda: "fabric is not up" in cluster.gpu_node("node-2")["summary"], "the fabric to be missed")
     assert cluster.allocatable("node-2") == 0
+    assert taints(cluster) == [{"team"}, {"team", STARTUP_TAINTS[1]}]
     cluster.delete(NODE_CONFIG_ITEMS, "fabric")
     cluster.on("node-2", "touch", "/run/fabric-manager-runs")
     cluster.on("node-2", sys.executable, "-m", "aliquot", "sim", "--root", "/", "--fault", "none")
     wait_serving(cluster, OLD)
+    wait_until_equal(lambda: taints(cluster), [{"team"}] * 2, "the start-up taint to go")
 
 
 def test_a_broken_edit_is_rolled_back_and_drift_is_repaired(cluster, pods):

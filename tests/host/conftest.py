@@ -25,7 +25,7 @@ class ScriptedMachine(Machine):
     commands: list = field(default_factory=list)
     answers: dict = field(default_factory=dict)
 
-    def attempt(self, *command, timeout=None, environment=None):
+    def attempt(self, *command, **_):
         line = " ".join(command)
         self.commands.append(line)
         answer = next((answer for start, answer in self.answers.items() if line.startswith(start)), (0, ""))

@@ -84,3 +84,21 @@ def test_a_tree_that_is_not_the_running_machine_never_passes_for_it(root):
     assert not Machine.seen_at(root, root / "sys").live
     with pytest.raises(HostError, match="not the root of the running machine"):
         Machine(root, True, root / "sys").run("true")
+
+
+@pytest.mark.parametrize("systemd", ["works", "refuses", "is absent"])
+def test_from_a_pod_heavy_programs_leave_its_cgroup(root, monkeypatch, systemd):
+    def run(command, **_):
+        ran.append(command)
+        return subprocess.CompletedProcess(
+            command, int(systemd == "refuses" and "systemd-run" in command), "", ""
+        )
+
+    ran, machine = [], Machine(root, True, root / "sys")
+    lay_out(root, {} if systemd == "is absent" else {"/run/systemd/system/a.service": ""})
+    monkeypatch.setattr(Machine, "seen_at", lambda *_: machine)
+    monkeypatch.setattr(subprocess, "run", run)
+    machine.run("modprobe")
+    machine.run("dracut", heavy=True)
+    scoped = [command[-1] for command in ran if "--scope" in command and command[-1] != "true"]
+    assert (ran[-1][0], ran[-1][-1], scoped) == ("nsenter", "dracut", ["dracut"] * (systemd == "works"))

@@ -32,6 +32,14 @@ def boot_line(machine):
         ('#GRUB_CMDLINE_LINUX="x"\nGRUB_TIMEOUT=1', "iommu=pt"),
         ('GRUB_CMDLINE_LINUX="iommu=pt"\nGRUB_CMDLINE_LINUX="ro"\n', "ro iommu=pt"),
         ('GRUB_CMDLINE_LINUX="a \\\n b"\nGRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX c"\n', "a b c iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="ro \\\n  splash"\n', "ro iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="splash\\\n ro"\n', "ro iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="ro spl\\\nash iommu=\\\npt"\n', "ro iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="no\\\nsplash iommu=pt\\\nx"\n', "nosplash iommu=ptx iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="ro "\\\n"splash "\\\n\'quiet\'\n', "ro quiet iommu=pt"),
+        ("GRUB_CMDLINE_LINUX=\\\nro\\ splash\\ quiet\n", "ro quiet iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="splash=\\"a b\\" os=\\"no splash\\""\n', 'os="no splash" iommu=pt'),
+        ('GRUB_CMDLINE_LINUX="$(echo "a b")"\n', "a b iommu=pt"),
         ('GRUB_CMDLINE_LINUX="iommu=off splashy"\n', "iommu=off splashy iommu=pt"),
     ],
 )
@@ -44,6 +52,15 @@ def test_arguments_are_added_and_removed(tree, text, line):
     assert not apply(tree, kernelarguments=arguments).changes
     Setup(tree).revert(["gpu"])
     assert snapshot(tree.root) == before
+
+
+def test_a_removed_argument_comes_back_with_its_quotes_in_a_file_that_was_edited_since(tree):
+    lay_out(tree.root, {GRUB: "GRUB_CMDLINE_LINUX='ro os=\"$a b\"'\n"})
+    apply(tree, kernelarguments=[{"param": "os", "exist": False}])
+    tree.write(GRUB, tree.read(GRUB).replace("ro", "rw"))
+    assert boot_line(tree) == "rw"
+    Setup(tree).revert(["gpu"])
+    assert boot_line(tree) == 'rw os="$a b"'
 
 
 def test_a_changed_value_replaces_our_old_one(tree):

@@ -4,6 +4,7 @@ import tomllib
 
 import pytest
 
+from aliquot.core.node_config.precedence import for_node
 from aliquot.host.setup import Setup
 from tests.node_config import CRI, default_runtime, item, lay_out, runtimecfg, snapshot
 
@@ -111,6 +112,38 @@ def test_an_import_that_would_hide_the_edit_gets_it_instead(tree):
         "version": 2,
         "plugins": {V2: {"sandbox_image": "p", "enable_cdi": True}},
     }
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {f"[{CRI}.containerd]": {"snapshotter": "zfs", "no_pivot": True}},
+        {f"plugins.'{V2}'.containerd": {"snapshotter": "zfs", "no_pivot": True}},
+        {"plugins.cri": {"containerd": {"snapshotter": "zfs", "no_pivot": True}}},
+        {
+            'plugins."io.containerd.cri.v1.images"': {"snapshotter": "zfs"},
+            f'plugins."{V3}".containerd': {"no_pivot": True},
+        },
+    ],
+)
+def test_two_spellings_of_one_key_do_not_take_turns(tree, sections):
+    lay_out(tree.root, {CONFIG: "version = 2\n"})
+    late = item("b", runtimecfg=runtimecfg({f"{CRI}.containerd": {"snapshotter": "native"}}))
+    items = for_node([item("a", runtimecfg=runtimecfg(sections)), late], {})
+    assert "snapshotter is left to b" in apply(tree, *items)[0].warnings[0]
+    assert config(tree)["plugins"][V2]["containerd"] == {"snapshotter": "native", "no_pivot": True}
+    assert not any(report.changes for report in apply(tree, *items))
+
+
+def test_nor_do_a_key_of_cri_o_and_its_counterpart_in_containerd(tree):
+    lay_out(tree.root, {"/etc/crio/crio.conf": ""})
+    late = item("b", runtimecfg=runtimecfg({"crio.runtime": {"default_runtime": "crun"}}))
+    items = for_node([item("a", runtimecfg=default_runtime()), late], {})
+    apply(tree, *items)
+    assert (
+        config(tree, "/etc/crio/crio.conf.d/99-aliquot.conf")["crio"]["runtime"]["default_runtime"] == "crun"
+    )
+    assert not any(report.changes for report in apply(tree, *items))
 
 
 def test_drift_is_repaired(tree):

@@ -16,6 +16,7 @@ from tests.stand_ins import StandIn
 
 TOOLS = ("busybox", "createrepo_c", "dnf", "gpg", "openssl", "rpmbuild", "systemctl")
 OLD, NEW = "570.86.15", "580.65.06"
+KERNEL, TOOLKIT = "5.15.178", "1.18.0~rc.4"
 LOGIN = "user:hunter2/#$x"
 UNIT = "[Service]\nExecStart=/usr/bin/nv-fabricmanager\n[Install]\nWantedBy=multi-user.target\n"
 OUTSIDE = (
@@ -50,10 +51,21 @@ def served(tmp_path_factory, signer):
     """A folder with a signed repository of each kind."""
     folder = tmp_path_factory.mktemp("repositories")
     lay_out(folder / "fabric", {"/usr/lib/systemd/system/nvidia-fabricmanager.service": UNIT})
+    lay_out(folder / "toolkit", {"/usr/bin/nvidia-container-runtime": ""})
+    lay_out(folder / "crun", {"/usr/bin/crun": ""})
     packages = [
         StandIn("tool", "1.0"),
         StandIn("tool", "1.18.0~rc.4"),
         StandIn("tool-plugin", "1.0", needs="tool"),
+        StandIn("nvidia-container-toolkit", TOOLKIT, tree=folder / "toolkit"),
+        StandIn("crun", "1.0", tree=folder / "crun"),
+        StandIn("compiler", "12.0", needs="libc = 2.1"),
+        StandIn("libc", "2.0"),
+        StandIn("libc", "2.1", needs="libc-data"),
+        StandIn("libc-data", "1.0"),
+        *(StandIn("editor", each, needs=f"editor-data = {each}") for each in ("8.0", "9.0")),
+        *(StandIn("editor-data", each) for each in ("8.0", "9.0")),
+        StandIn("gpu-stack", "1.0", needs=f"nvidia-fabric-manager = {NEW}"),
     ]
     for version in (OLD, NEW):
         SimulatedNode(folder / version).install_driver(version)
@@ -62,7 +74,10 @@ def served(tmp_path_factory, signer):
             StandIn("nvidia-driver", version, needs=f"nvidia-driver-libs = {version}"),
             StandIn("nvidia-fabric-manager", version, tree=folder / "fabric"),
         ]
-    stand_ins.dnf_repository(folder / "dnf", packages, signer)
+    red_hat = [StandIn(name, "1.0") for name in ("gcc", "make")]
+    red_hat += [StandIn(f"kernel-lt-{part}", KERNEL) for part in ("devel", "headers")]
+    red_hat += [StandIn(name, OLD) for name in ("dkms-nvidia", "nvidia-driver-cuda", "nvidia-modprobe")]
+    stand_ins.dnf_repository(folder / "dnf", [*packages, *red_hat], signer)
     slow = StandIn(
         "slow", "1.0", after_install="echo >/started; while [ -e /wait ]; do sleep 1; done; echo >/done"
     )
@@ -91,6 +106,10 @@ class Node:
         spec = {"repositories": [self.repository | repository], "packages": list(packages)}
         (report,) = self.setup.apply([item(**spec)], turn_cdi_on=False)
         return report
+
+    def came_with(self, *packages):
+        assert self.apply(*packages).state == "Applied"
+        (self.root / "var/lib/aliquot/host/journal.json").unlink()
 
     def has(self):
         """By the files that the packages bring, and not by what our code says."""

@@ -10,7 +10,16 @@ import pytest
 from aliquot.host.machine import Machine
 from aliquot.host.package_managers.apt import Apt
 from tests import stand_ins
-from tests.node_config import NVSWITCH, aliquot_host, host_command, item, lay_out, manifest, snapshot
+from tests.node_config import (
+    NVSWITCH,
+    aliquot_host,
+    default_runtime,
+    host_command,
+    item,
+    lay_out,
+    manifest,
+    snapshot,
+)
 from tests.packages.conftest import NEW, OLD
 
 
@@ -58,16 +67,55 @@ def test_install_pin_upgrade_remove(node):
 
 
 def test_revert_takes_out_what_came_in_and_brings_back_old_versions(node):
-    node.setup.apply(
-        [item("base", repositories=[node.repository], packages=[{"name": "tool", "version": "1.0"}])],
-        turn_cdi_on=False,
-    )
-    (node.root / "var/lib/aliquot/host/journal.json").unlink()  # Now it is what the machine came with.
+    node.came_with({"name": "tool", "version": "1.0"})
     node.apply({"name": "nvidia-driver", "setlock": True}, {"name": "tool", "version": "1.18.0~rc.4"})
     assert node.has() == {"nvidia-driver": NEW, "nvidia-driver-libs": NEW, "tool": "1.18.0~rc.4"}
     (report,) = node.setup.revert(["gpu"])
     assert node.has() == {"tool": "1.0"}, report.message
     assert not (node.root / "var/lib/aliquot/host/journal.json").exists()
+
+
+def test_revert_leaves_upgraded_dependencies_unless_they_are_bound_to_what_goes_back(node):
+    node.came_with(
+        {"name": "libc", "version": "2.0"},
+        *({"name": n, "version": "8.0"} for n in ("editor", "editor-data")),
+    )
+    node.apply({"name": "compiler"}, {"name": "editor", "version": "9.0"})
+    assert {"libc": "2.1", "editor-data": "9.0"}.items() <= node.has().items()
+    (report,) = node.setup.revert(["gpu"])
+    assert node.has() == {"libc": "2.1", "libc-data": "1.0", "editor": "8.0", "editor-data": "8.0"}, report
+    assert report.warnings == ["libc-data stays, because other packages need it"]
+
+
+@pytest.mark.parametrize("node", ["apt"], indirect=True)
+def test_revert_keeps_the_version_of_a_package_that_was_only_locked(node):
+    node.came_with({"name": "tool", "version": "1.0"})
+    node.apply({"name": "tool", "setlock": True})
+    Apt(node.setup.machine).set_lock("tool", False)
+    upgrade_everything(node)
+    assert node.setup.revert(["gpu"])[0].state == "Reverted"
+    assert node.has() == {"tool": "1.18.0~rc.4"}
+
+
+def test_the_default_runtimes_program_is_not_removed(node):
+    lay_out(node.root, {"/etc/containerd/config.toml": "version = 2\n"})
+    programs = {"nvidia-container-toolkit": ("nvidia", "nvidia-container-runtime"), "crun": ("other", "crun")}
+    node.apply(*({"name": name} for name in programs))
+    for package, runtime in programs.items():
+        node.setup.apply([item("runtime", runtimecfg=default_runtime(*runtime))], turn_cdi_on=False)
+        report = node.apply({"name": package, "state": "absent"})
+        assert f"will not remove {package} while {runtime[0]} is containerd's default" in report.message
+    assert node.has().keys() == programs.keys()
+    assert node.apply({"name": "nvidia-container-toolkit", "state": "absent"}).state == "Applied"
+
+
+def test_fabric_manager_matches_the_driver_though_it_has_no_version_or_is_dragged_in(node):
+    report = node.apply(*driver(OLD), {"name": "gpu-stack"})
+    assert f"nvidia-fabric-manager is {NEW} but nvidia-driver is {OLD}" in report.message
+    assert not node.has()
+    for version in (OLD, NEW):
+        report = node.apply(*driver(version), {"name": "nvidia-fabric-manager"})
+        assert list(node.has().values()) == [version] * 3, report.message
 
 
 def test_a_removal_never_takes_other_packages_along(node):

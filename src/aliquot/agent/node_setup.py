@@ -13,8 +13,9 @@ from aliquot.agent.rules import RuleLabels
 from aliquot.agent.setup_child import Reply, Request, apply_in_child
 from aliquot.core.errors import InputError
 from aliquot.core.labels import GPU_PRESENT, NVIDIA
-from aliquot.core.node_config.items import Item, for_node
+from aliquot.core.node_config.items import Item
 from aliquot.core.node_config.objects import ItemObject, read_item_object, selecting
+from aliquot.core.node_config.precedence import for_node
 from aliquot.core.node_config.reports import SETUP_ANNOTATION, ItemOutcome, ItemReport, ItemState, NodeSetup
 from aliquot.core.upgrades.driver_container import read_driver_pod
 from aliquot.core.upgrades.record import POOL_LABEL, Node, read_node

@@ -15,6 +15,7 @@ from aliquot.core.documents.spelling import closest
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.labels import GPU_PRESENT, pci_labels, system_labels
 from aliquot.core.node_config import items
+from aliquot.core.node_config.precedence import for_node
 from aliquot.core.node_config.reading import read_item
 from aliquot.core.node_config.reports import Change, ItemReport, ItemState
 from aliquot.gpu.pci import pci_devices
@@ -156,7 +157,7 @@ class _Request:
             selector = item.spec.nodeconfigselector.items()
             if lacking := [f"{key}={value}" for key, value in selector if labels.get(key) != value]:
                 notes.append(f"{item.name} does not select this machine, which lacks {', '.join(lacking)}")
-        selected = items.for_node(every_item, labels)
+        selected = for_node(every_item, labels)
         secrets = [each for item in selected for each in item.spec.repositories if each.secret_ref]
         if secrets:
             raise InputError(f"{secrets[0].name}: secretRef needs a cluster. Put the login in the address")

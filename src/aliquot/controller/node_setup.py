@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from aliquot.controller import upgrades
+from aliquot.controller import startup_taints, upgrades
 from aliquot.controller.context import Context
 from aliquot.controller.node_setup_view import NodeSetupView
 from aliquot.controller.policy import GATHER_SECONDS
@@ -81,3 +81,4 @@ def install(context: Context) -> None:
     context.needs += [informer.synced for informer in own]
     context.as_leader.append(loop.run)
     upgrades.install(context, view)
+    startup_taints.install(context, view)

@@ -128,7 +128,7 @@ class Upgrader:
     async def _clear(self, each: Situation, policy: UpgradePolicy) -> list[str]:
         """Evicts what the node's present step must be rid of, and names what is still there."""
         client, node = self._context.client, each.node
-        if node.record is None or node.record.by_hand or not each.needs_change:
+        if node.record is None or node.record.by_hand or not each.needs_change or each.unsettled:
             return []
         try:
             if node.state == State.WAIT and (selector := policy.wait_for_completion.pod_selector):

@@ -5,8 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from aliquot.core.node_config import packages
-from aliquot.core.node_config.reading import fabric_manager_mismatch
+from aliquot.core.node_config import fabric, packages
 from aliquot.gpu.pci import pci_devices
 from aliquot.host.kernel import is_loaded
 from aliquot.host.machine import HostError, Machine, last_words
@@ -57,7 +56,7 @@ def has_nvswitch(machine: Machine) -> bool:
 
 def check_fabric_manager(machine: Machine) -> None:
     """Raises if the installed Fabric Manager would refuse the installed driver."""
-    if (manager := package_manager(machine)) and (problem := fabric_manager_mismatch(manager.installed())):
+    if (manager := package_manager(machine)) and (problem := fabric.mismatch(manager.installed())):
         raise HostError(problem)
 
 

@@ -36,6 +36,8 @@ class PackageRecord(msgspec.Struct):
     """Before we first changed it. None if it was not installed."""
     locked: bool
     items: list[str]
+    asked: bool = True
+    """Whether an item changed its version, and did not just lock it or need it as a dependency."""
 
 
 class UnitRecord(msgspec.Struct):

@@ -1,48 +1,17 @@
 """Kernel arguments and modules, through the distribution's boot tools."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
-from aliquot.core.node_config.runtime_settings import Key, Settings
+from aliquot.core.node_config.runtime_settings import Settings
+from aliquot.host import grub
 from aliquot.host.files import FileChange, WholeFile, file_changes, whole_file_changes
+from aliquot.host.grub import GRUB_DEFAULTS, GrubDefaults
 from aliquot.host.machine import HostError, Machine
 from aliquot.host.work import Step, Work
 
-GRUB_DEFAULTS = "/etc/default/grub"
 BOOT_ENTRIES, INITRAMFS = "boot-entries", "initramfs"
 HEADER = "# Written by Aliquot, which undoes edits to this file.\n"
-
-_ASSIGNMENT = re.compile(
-    r"""(?m)^[ \t]*(?:export[ \t]+)?GRUB_CMDLINE_LINUX(?P<only_normal_boots>_DEFAULT)?="""
-    r"""(?P<value>"(?:[^"\\]|\\[\s\S])*"|'[^']*'|[^\s"';]*)(?=[\s;]|\Z)"""
-)
-_SLOW_TOOL = 1800
-
-
-class GrubDefaults:
-    """A key is one argument, and its value says whether it should be there."""
-
-    mode = 0o644
-
-    def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
-        for (argument,), wanted in own.items():
-            present = any(_means(argument, word, wanted) for word in _arguments(text or "", wanted))
-            if wanted and not present:
-                text = _add(text or "", argument)
-            elif present and not wanted:
-                text = _remove(text or "", partial(_means, argument, exactly=False))
-        return text
-
-    def undo(self, text: str, original: str | None, keys: Iterable[Key]) -> str | None:
-        before = _arguments(original or "")
-        for (argument,) in keys:
-            if argument not in before:
-                text = _remove(text, argument.__eq__)
-            for word in before:
-                if _means(argument, word, exactly=False) and word not in _arguments(text):
-                    text = _add(text, word)
-        return text
 
 
 def argument_steps(work: Work) -> list[Step]:
@@ -54,13 +23,13 @@ def argument_steps(work: Work) -> list[Step]:
     if machine.live:
         running = (machine.read("/proc/cmdline") or "").split()
         for argument in arguments:
-            if any(_means(argument.name, word, argument.exist) for word in running) != argument.exist:
+            if any(grub.means(argument.name, word, argument.exist) for word in running) != argument.exist:
                 work.reboot_reasons.append(
                     f"to boot {'with' if argument.exist else 'without'} {argument.name}"
                 )
     altered: set[str] = set()
     for change in changes:
-        altered |= {*_arguments(change.before or "")} ^ {*_arguments(change.after or "")}
+        altered |= {*grub.arguments(change.before or "")} ^ {*grub.arguments(change.after or "")}
     names = sorted({word.partition("=")[0] for word in altered if not word.startswith("$")})
     steps = [change.step(work, partial(work.begin, BOOT_ENTRIES, *names)) for change in changes]
     return steps + _follow_up(work, BOOT_ENTRIES, changes, ("grubby", "update-grub"), _update_boot_entries)
@@ -132,12 +101,12 @@ def _follow_up(
 
 def _update_boot_entries(work: Work, tool: str) -> None:
     if tool == "update-grub":
-        work.machine.run(tool, timeout=_SLOW_TOOL)
+        work.machine.run(tool, heavy=True)
         return
     # grubby replaces arguments by name, so it gets every value that a name should have.
     names = work.pending(BOOT_ENTRIES) or []
-    defaults = _arguments(work.machine.read(GRUB_DEFAULTS) or "")
-    kept = [word for word in defaults if word.partition("=")[0] in names]
+    defaults = grub.arguments(work.machine.read(GRUB_DEFAULTS) or "")
+    kept = [grub.as_the_kernel_gets_it(word) for word in defaults if word.partition("=")[0] in names]
     if gone := sorted(set(names) - {word.partition("=")[0] for word in kept}):
         work.machine.run(tool, "--update-kernel=ALL", f"--remove-args={' '.join(gone)}")
     if kept:
@@ -146,46 +115,4 @@ def _update_boot_entries(work: Work, tool: str) -> None:
 
 def _rebuild_initramfs(work: Work, tool: str) -> None:
     options = ("-u", "-k", "all") if tool == "update-initramfs" else ("--force", "--regenerate-all")
-    work.machine.run(tool, *options, timeout=_SLOW_TOOL)
-
-
-def _means(argument: str, word: str, exactly: bool) -> bool:
-    """To remove an argument, its name alone stands for any value."""
-    return word == argument or (not exactly and word.startswith(f"{argument}="))
-
-
-def _unquoted(assignment: re.Match[str]) -> tuple[str, str]:
-    value = assignment["value"]
-    return (value[0], value[1:-1]) if value.startswith(('"', "'")) else ('"', value)
-
-
-def _arguments(text: str, effective: bool = False) -> list[str]:
-    """With `effective`, only what is left once later assignments have replaced earlier ones."""
-    variables: dict[str | None, list[str]] = {}
-    for assignment in _ASSIGNMENT.finditer(text):
-        variable, value = assignment["only_normal_boots"], _unquoted(assignment)[1]
-        earlier = variables.get(variable, []) if not effective or "GRUB_CMDLINE_LINUX" in value else []
-        variables[variable] = earlier + value.split()
-    return [word for words in variables.values() for word in words]
-
-
-def _with_value(text: str, assignment: re.Match[str], quote: str, value: str) -> str:
-    return f"{text[: assignment.start('value')]}{quote}{value}{quote}{text[assignment.end('value') :]}"
-
-
-def _add(text: str, argument: str) -> str:
-    assignments = [each for each in _ASSIGNMENT.finditer(text) if not each["only_normal_boots"]]
-    if not assignments:
-        start = text if text.endswith("\n") or not text else f"{text}\n"
-        return f'{start}GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {argument}"\n'
-    quote, value = _unquoted(assignments[-1])
-    return _with_value(text, assignments[-1], quote, f"{value} {argument}" if value else argument)
-
-
-def _remove(text: str, unwanted: Callable[[str], bool]) -> str:
-    for assignment in reversed(list(_ASSIGNMENT.finditer(text))):
-        quote, value = _unquoted(assignment)
-        kept = re.sub(r"\s*(\S+)", lambda word: "" if unwanted(word[1]) else word[0], value)
-        if kept != value:
-            text = _with_value(text, assignment, quote, kept.lstrip())
-    return text
+    work.machine.run(tool, *options, heavy=True)

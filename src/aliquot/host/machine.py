@@ -14,6 +14,9 @@ from aliquot.host.root import Root
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PASSED_ON = ("HOME", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _SELINUX_LABEL = "security.selinux"
+_HEAVY_SECONDS = 3600
+"""Long enough to fetch a driver and build its module."""
+_OWN_SCOPE = ("systemd-run", "--scope", "--quiet", "--collect", "--description=Aliquot node set-up", "--")
 
 
 class HostError(AliquotError):
@@ -74,17 +77,31 @@ class Machine:
         except OSError as error:
             raise HostError(f"cannot write {name}: {error.strerror}") from error
 
-    def has_program(self, name: str) -> bool:
+    def find_program(self, name: str) -> str | None:
         places = [name] if "/" in name else [f"{folder}/{name}" for folder in _SYSTEM_PATH.split(":")]
-        return any(os.access(path, os.X_OK) and path.is_file() for path in map(self.path, places))
+        return next(
+            (each for each in places if os.access(path := self.path(each), os.X_OK) and path.is_file()), None
+        )
+
+    def has_program(self, name: str) -> bool:
+        return self.find_program(name) is not None
 
     def has_systemd(self) -> bool:
         return self.exists("/run/systemd/system")
 
     def attempt(
-        self, *command: str, timeout: float = 120, environment: Mapping[str, str] | None = None
+        self,
+        *command: str,
+        timeout: float = 120,
+        environment: Mapping[str, str] | None = None,
+        heavy: bool = False,
     ) -> subprocess.CompletedProcess[str]:
-        """Runs a program, with no shell. For a tree it is our own, which the caller must aim at the tree."""
+        """Runs a program, with no shell. For a tree it is our own, which the caller must aim at the tree.
+
+        A `heavy` one has an hour, and leaves our pod's cgroup: the pod's memory limit is no measure for
+        building a module, and the pod's end must not cut an installation short.
+        """
+        timeout = _HEAVY_SECONDS if heavy else timeout
         variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         variables |= {"PATH": _SYSTEM_PATH, "LC_ALL": "C", **(environment or {})}
         prefix: tuple[str, ...] = ()
@@ -94,6 +111,8 @@ class Machine:
             if not Machine.seen_at(self.root, self.sysfs).live:
                 raise HostError(f"{self.root} is not the root of the running machine")
             prefix = ("nsenter", "--target", "1", "--mount", "--net", "--uts", "--ipc", "--")
+            if heavy and self.has_systemd() and self.attempt(*_OWN_SCOPE, "true").returncode == 0:
+                prefix += _OWN_SCOPE
         try:
             return subprocess.run(
                 [*prefix, *command],
@@ -111,9 +130,9 @@ class Machine:
         except subprocess.TimeoutExpired as error:
             raise HostError(f"{command[0]} did not finish in {timeout:.0f} s") from error
 
-    def run(self, *command: str, timeout: float = 120, environment: Mapping[str, str] | None = None) -> str:
+    def run(self, *command: str, timeout: float = 120, heavy: bool = False) -> str:
         """As `attempt`, but gives the output and raises for a failure."""
-        result = self.attempt(*command, timeout=timeout, environment=environment)
+        result = self.attempt(*command, timeout=timeout, heavy=heavy)
         if result.returncode != 0:
             raise HostError(f"{command[0]} failed: {last_words(result)}")
         return result.stdout

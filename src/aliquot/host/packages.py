@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from aliquot.core.documents.spelling import closest
+from aliquot.core.node_config import fabric
 from aliquot.core.node_config import packages as names
 from aliquot.core.node_config.items import Package
-from aliquot.core.node_config.reading import fabric_manager_mismatch
-from aliquot.host import driver
+from aliquot.host import driver, package_records
 from aliquot.host.files import FileChange, WholeFile, whole_file_changes
-from aliquot.host.journal import PackageRecord
 from aliquot.host.machine import HostError
 from aliquot.host.package_managers import PackageManager, Transaction, package_manager
+from aliquot.host.runtime.steps import check_removal
 from aliquot.host.work import Step, Work
 
 REFRESH, TRANSACTION, RELOCK = "refresh", "transaction", "relock"
@@ -20,15 +20,13 @@ _AREA = "repository"
 
 
 def package_steps(work: Work) -> list[Step]:
-    wanted = _as_they_were(work) if work.reverting else list(work.spec.packages)
-    if work.machine.live and not work.reverting:
-        wanted = [names.with_kernel_version(each, work.machine.kernel_releases()[0]) for each in wanted]
     manager = package_manager(work.machine)
     if manager is None:
-        if wanted or work.spec.repositories:
+        if work.spec.packages or work.spec.repositories:
             system = work.machine.os_release().get("PRETTY_NAME", "this system")
             raise HostError(f"packages need apt or dnf, and {system} is not known to use either")
         return []
+    wanted = package_records.as_they_were(work, manager) if work.reverting else _with_versions(work, manager)
     files: dict[str, WholeFile] = {}
     for repository in work.spec.repositories:
         own = manager.repository_files(repository)
@@ -43,22 +41,24 @@ def package_steps(work: Work) -> list[Step]:
     return [*steps, Step("", partial(_forget, work))] if work.reverting else steps
 
 
-def _as_they_were(work: Work) -> list[Package]:
-    return [
-        Package(name, record.version or "", "present" if record.version else "absent", record.locked)
-        for name, record in work.journal.packages.items()
-        if record.items == [work.item.name]
-    ]
+def _planned(work: Work) -> list[Package]:
+    """Of every item on the machine."""
+    return list({each.name: each for item in work.all_items for each in item.spec.packages}.values())
+
+
+def _with_versions(work: Work, manager: PackageManager) -> list[Package]:
+    """The item's packages. Those that must match the kernel or one another get the version that does."""
+    installed = manager.installed() if work.spec.packages else {}
+    wanted = [fabric.in_step(each, _planned(work), installed) for each in work.spec.packages]
+    if work.machine.live:
+        return [names.with_kernel_version(each, work.machine.kernel_releases()[0]) for each in wanted]
+    return wanted
 
 
 def _forget(work: Work) -> None:
-    for name, record in list(work.journal.packages.items()):
-        record.items = [item for item in record.items if item != work.item.name]
-        if not record.items:
-            del work.journal.packages[name]
     for task in (REFRESH, TRANSACTION, RELOCK):
         work.finish(task)
-    work.save()
+    package_records.forget(work)
 
 
 @dataclass
@@ -82,7 +82,8 @@ class _Packages:
             [each.name for each in self.wanted if each.state == "absent" and each.name in installed],
         )
         if not work.reverting:
-            self._check_versions(transaction, installed)
+            self._check_fabric_manager(transaction, installed)
+            self._check_headers({each.name for each in _planned(work)})
         if work.may_change_driver and (purpose := self._disruption(transaction, installed)):
             driver.require_idle(work, purpose)
 
@@ -110,22 +111,13 @@ class _Packages:
             steps.append(Step("", partial(work.finish, RELOCK)))
         shared = [each.name for each in self.wanted if each.name in work.journal.packages]
         if any(work.item.name not in work.journal.packages[name].items for name in shared):
-            steps.append(Step("", partial(self._record, shared)))
+            steps.append(Step("", partial(package_records.record, work, manager, shared)))
         return steps
 
-    def _check_versions(self, transaction: Transaction, installed: dict[str, str]) -> None:
-        specs = [item.spec for item in self.work.all_items]
-        planned = {each.name: each for spec in specs for each in spec.packages}
-        future = {name: version for name, version in installed.items() if name not in planned}
-        for name, each in planned.items():
-            if each.state == "present":
-                future[name] = each.version or installed.get(name, "")
-        concerned = any(
-            names.is_driver(each) or names.is_fabric_manager(each) for each in transaction.install
-        )
-        if concerned and (problem := fabric_manager_mismatch(future)):
+    def _check_fabric_manager(self, transaction: Transaction, installed: dict[str, str]) -> None:
+        planned = _planned(self.work)
+        if problem := fabric.problem_ahead(planned, installed, transaction.install, transaction.remove):
             raise HostError(problem)
-        self._check_headers(planned.keys())
 
     def _check_headers(self, planned: Collection[str]) -> None:
         kernels = self.work.machine.kernel_releases()
@@ -171,9 +163,11 @@ class _Packages:
             raise
         work.finish(REFRESH)
         if transaction:
-            if not work.reverting:
-                self._record([*dragged.install, *dragged.remove])
-            if work.machine.live and any(map(names.is_driver, [*dragged.install, *dragged.remove])):
+            touched = [*dragged.install, *dragged.remove]
+            # The driver's parts work only together, so those that are dragged along go back with the rest.
+            own = {*asked.install, *dragged.remove, *filter(names.is_nvidia, touched)}
+            package_records.record(work, manager, touched, own)
+            if work.machine.live and any(map(names.is_driver, touched)):
                 work.begin(driver.RELOAD)
             self._commit(transaction)
         work.finish(TRANSACTION)
@@ -186,6 +180,8 @@ class _Packages:
         if not asked:
             return asked, asked
         transaction = Transaction(self._resolve(asked.install), asked.remove)
+        if work.reverting:
+            transaction = package_records.sparing_what_is_needed(work, manager, transaction)
         dragged = manager.preview(transaction)
         named = {*asked.install, *asked.remove}
         if others := [each for each in dragged.remove if each not in named and not names.is_nvidia(each)]:
@@ -193,6 +189,9 @@ class _Packages:
             raise HostError(f"this would also remove {', '.join(others)}: {fix}")
         if held := sorted(manager.locked() & {*dragged.install, *dragged.remove} - named):
             raise HostError(f"this would change {', '.join(held)}, which is locked: list it in the item too")
+        check_removal(work.machine, manager, dragged)
+        if not work.reverting:
+            self._check_fabric_manager(dragged, installed)
         if purpose := self._disruption(dragged, installed):
             driver.require_idle(work, purpose)
         return transaction, dragged
@@ -235,17 +234,8 @@ class _Packages:
             if self.work.machine.live:
                 raise HostError(problem)
             self.work.warnings.append(problem)
-        if not self.work.reverting:
-            self._record([name])
+        package_records.record(self.work, self.manager, [name])
         self.manager.set_lock(name, lock)
-
-    def _record(self, changing: list[str]) -> None:
-        installed, locked = self.manager.installed(), self.manager.locked()
-        for name in changing:
-            before = PackageRecord(installed.get(name), name in locked, [])
-            record = self.work.journal.packages.setdefault(name, before)
-            record.items = sorted({*record.items, self.work.item.name})
-        self.work.save()
 
     def _withdraw_repositories(self) -> None:
         """Nothing was installed from them, and a broken source would trouble every other user of the tool."""

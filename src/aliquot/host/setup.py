@@ -10,6 +10,7 @@ from aliquot.host.driver import driver_steps
 from aliquot.host.journal import Journal, exclusive
 from aliquot.host.kernel import argument_steps, module_steps
 from aliquot.host.machine import HostError, Machine
+from aliquot.host.package_managers.dnf_locks import BuiltInLocks, PluginLocks
 from aliquot.host.packages import package_steps
 from aliquot.host.runtime.steps import CDI_ITEM, end_trial, runtime_steps
 from aliquot.host.units import unit_steps
@@ -38,7 +39,9 @@ _PACKAGE_STATE = (
     "/var/lib/dpkg/status",
     "/var/lib/rpm/rpmdb.sqlite",
     "/var/lib/rpm/Packages",
-    "/etc/dnf/plugins/versionlock.list",
+    "/usr/lib/sysimage/rpm/rpmdb.sqlite",
+    PluginLocks.FILE,
+    BuiltInLocks.FILE,
 )
 
 

@@ -1,7 +1,7 @@
 """The item as it is written. Field names are those of node.shturval.tech/v1beta2, with a few additions."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
@@ -110,6 +110,7 @@ class Spec(msgspec.Struct, frozen=True):
     runtimecfg: RuntimeConfig = RuntimeConfig()
 
 
+Entry = Repository | Package | KernelArgument | KernelModule | SystemdUnit
 NAMED_LISTS = ("repositories", "packages", "kernelarguments", "kernelmodules", "systemdunits")
 
 
@@ -122,40 +123,3 @@ class Item:
 
 def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     return all(labels.get(key) == value for key, value in selector.items())
-
-
-def for_node(items: Iterable[Item], labels: Mapping[str, str]) -> list[Item]:
-    """The items that select a node, in the order in which they apply.
-
-    Where two disagree the later one wins, and the earlier loses that entry: otherwise each would undo
-    the other on every run.
-    """
-    selected = [item for item in items if selects(item.spec.nodeconfigselector, labels)]
-    selected.sort(key=lambda item: (item.spec.priority, item.name))
-    for index in range(len(selected)):
-        for later in selected[index + 1 :]:
-            selected[index] = _yield_to(selected[index], later)
-    return selected
-
-
-def _yield_to(item: Item, later: Item) -> Item:
-    lost = []
-    kept: dict[str, Any] = {}
-    for section in NAMED_LISTS:
-        theirs = {entry.name: entry for entry in getattr(later.spec, section)}
-        entries = getattr(item.spec, section)
-        kept[section] = tuple(entry for entry in entries if theirs.get(entry.name, entry) == entry)
-        lost += [entry.name for entry in entries if entry not in kept[section]]
-    settings = {
-        (section.path, parameter.key): parameter
-        for section in later.spec.runtimecfg.config_sections
-        for parameter in section.params
-    }
-    sections = []
-    for own in item.spec.runtimecfg.config_sections:
-        params = tuple(param for param in own.params if settings.get((own.path, param.key), param) == param)
-        lost += [param.key for param in own.params if param not in params]
-        sections.append(RuntimeSection(own.path, params))
-    spec = msgspec.structs.replace(item.spec, runtimecfg=RuntimeConfig(tuple(sections)), **kept)
-    notes = tuple(f"{name} is left to {later.name}, which comes later and differs" for name in lost)
-    return replace(item, spec=spec, warnings=item.warnings + notes)

@@ -13,9 +13,10 @@ import msgspec
 
 from aliquot.core.documents import Document, Location, Meaning
 from aliquot.core.errors import InputError
-from aliquot.core.node_config import packages
+from aliquot.core.node_config import fabric
 from aliquot.core.node_config.credentials import redact
 from aliquot.core.node_config.items import NAMED_LISTS, Item, Repository, Spec
+from aliquot.core.node_config.precedence import disagree
 from aliquot.core.node_config.runtime_settings import (
     OPEN_DEFAULT_RUNTIME,
     makes_nvidia_default,
@@ -92,22 +93,9 @@ def _read(document: Document) -> Item:
             _check_repository(document, ("spec", "repositories", index), repository)
     _check_runtime(document, spec)
     versions = {package.name: package.version for package in spec.packages if package.state == "present"}
-    if problem := fabric_manager_mismatch(versions):
+    if problem := fabric.mismatch(versions):
         raise document.error(("spec", "packages"), problem)
     return Item(document.name, spec, tuple(document.warnings))
-
-
-def fabric_manager_mismatch(versions: dict[str, str]) -> str | None:
-    """Given packages with their versions, why Fabric Manager would refuse to start."""
-    known = {name: packages.upstream(version) for name, version in versions.items() if version}
-    for manager in filter(packages.is_fabric_manager, known):
-        for driver in filter(packages.is_driver, known):
-            if known[manager] != known[driver]:
-                return (
-                    f"{manager} is {known[manager]} but {driver} is {known[driver]}: "
-                    "Fabric Manager starts only with the driver's exact version"
-                )
-    return None
 
 
 def _texts(value: Any, at: Location) -> Iterator[tuple[Location, str]]:
@@ -135,9 +123,9 @@ def _check_entries(document: Document, spec: Spec) -> None:
             if not re.fullmatch(pattern, value := getattr(entry, name), re.ASCII):
                 raise document.error(("spec", section, index, name), f"{value!r} is refused: use {allowed}")
     for section in NAMED_LISTS:
-        seen: dict[str, object] = {}
-        for index, entry in enumerate(getattr(spec, section)):
-            if seen.setdefault(entry.name, entry) != entry:
+        entries = getattr(spec, section)
+        for index, entry in enumerate(entries):
+            if any(disagree(earlier, entry) for earlier in entries[:index]):
                 raise document.error(("spec", section, index), f"{entry.name} is listed twice: keep one")
     for index, module in enumerate(spec.kernelmodules):
         if module.autoload and module.blacklist:

@@ -60,7 +60,7 @@ def settings_of(config: RuntimeConfig) -> Settings:
     for section in config.config_sections:
         for parameter in section.params:
             settings |= flatten((*parse_path(section.path), parameter.key), parameter.value)
-    return {_as_version_2(key): value for key, value in settings.items()}
+    return {as_version_2(key): value for key, value in settings.items()}
 
 
 def flatten(key: Key, value: Any) -> Settings:
@@ -101,9 +101,9 @@ def for_crio(settings: Settings) -> tuple[Settings, list[Key]]:
 
 def default_runtime(settings: Settings) -> tuple[str | None, str | None]:
     """The default runtime's name and program, as far as these settings give them."""
-    as_version_2 = {_as_version_2(key): value for key, value in settings.items()}
-    if name := as_version_2.get(cri_key("containerd", "default_runtime_name")):
-        return name, as_version_2.get(cri_key("containerd", "runtimes", str(name), "options", "BinaryName"))
+    translated = {as_version_2(key): value for key, value in settings.items()}
+    if name := translated.get(cri_key("containerd", "default_runtime_name")):
+        return name, translated.get(cri_key("containerd", "runtimes", str(name), "options", "BinaryName"))
     if name := settings.get(("crio", "runtime", "default_runtime")):
         return name, settings.get(("crio", "runtime", "runtimes", str(name), "runtime_path"))
     return None, None
@@ -122,7 +122,7 @@ OPEN_DEFAULT_RUNTIME = (
 )
 
 
-def _as_version_2(key: Key) -> Key:
+def as_version_2(key: Key) -> Key:
     if key[:2] == ("plugins", _IMAGES_PLUGIN):
         for old, new in _IMAGE_KEYS.items():
             if key[2 : 2 + len(new)] == new:

@@ -14,6 +14,8 @@ SKIP_LABEL = "nvidia.com/gpu-driver-upgrade.skip"
 POOL_LABEL = "aliquot.dev/driver"
 """On a Node: which driver DaemonSet runs there. Only we set it, so no lost label stops a driver."""
 RECORD_ANNOTATION = "aliquot.dev/upgrade"
+STARTUP_TAINTS = ("aliquot.dev/gpus-not-ready", "startup-taint.cluster-autoscaler.kubernetes.io/aliquot")
+"""A node may join with either. Cluster Autoscaler knows by the second's prefix that it will pass."""
 
 
 class State(StrEnum):
@@ -63,6 +65,7 @@ class Node:
     record: Record | None
     """None if a newer release wrote it. Such a node is left alone."""
     setup: NodeSetup | None
+    taints: tuple[dict[str, str], ...] = ()
 
     @property
     def state(self) -> State:
@@ -93,6 +96,7 @@ def read_node(obj: dict[str, Any]) -> Node:
         any((each["type"], each["status"]) == ("Ready", "True") for each in conditions),
         record,
         read_setup(annotations),
+        tuple(obj.get("spec", {}).get("taints") or ()),
     )
 
 

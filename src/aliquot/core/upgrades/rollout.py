@@ -67,6 +67,19 @@ class Situation:
         return self.pod_is_outdated or bool(self.items_in(ItemState.WAITING_FOR_DRAIN))
 
     @property
+    def unsettled(self) -> str | None:
+        """An item that the agent has yet to judge, as after an edit. It may or may not change the driver."""
+        return next(iter(self.items_in(ItemState.PENDING)), None)
+
+    @property
+    def may_need_change(self) -> bool:
+        return self.needs_change or (self.node.state == State.REQUIRED and self.unsettled is not None)
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.node.labels.get(SKIP_LABEL) == "true"
+
+    @property
     def target(self) -> str:
         revisions = sorted(item.revision for item in self.items if item.concerns_driver)
         return hashlib.sha256(repr((self.digest, revisions)).encode()).hexdigest()[:16]
@@ -119,10 +132,14 @@ def decide(situations: Sequence[Situation], policy: UpgradePolicy, now: float) -
         elif node.state.in_progress:
             moves[node.name] = step.carry_on()
         elif node.state == State.FAILED:
-            moves[node.name] = step.recover()
-        elif each.pod and each.pod_is_outdated and _serves_nobody(each) and not failed:
+            # Not for other failed nodes, which would then wait for each other.
+            moves[node.name] = step.recover(_why_not_now(each, policy, len(situations), [], busy, away))
+            if moves[node.name].state.in_progress:
+                busy.append(node.name)
+                away = list({*away, node.name})
+        elif each.pod_is_outdated and _serves_nobody(each) and not failed and not each.is_skipped:
             moves[node.name] = step.replace_pod(node.state, "")
-        elif not each.needs_change:
+        elif not each.may_need_change:
             moves[node.name] = step.rest()
         elif reason := _why_not_now(each, policy, len(situations), failed, busy, away):
             moves[node.name] = step.to(State.REQUIRED, reason)
@@ -144,7 +161,7 @@ def _why_not_now(
     each: Situation, policy: UpgradePolicy, nodes: int, failed: list[str], busy: list[str], away: list[str]
 ) -> str | None:
     node, by_hand = each.node, f"aliquot node drain {each.node.name}"
-    if node.labels.get(SKIP_LABEL) == "true":
+    if each.is_skipped:
         return f"it is labelled {SKIP_LABEL}"
     if not policy.auto_upgrade:
         return f"autoUpgrade is off: run {by_hand}"
@@ -152,6 +169,8 @@ def _why_not_now(
         return f"someone else has cordoned it: uncordon it, or run {by_hand}"
     if not node.ready:
         return "it is not Ready"
+    if each.unsettled:
+        return each.unsettled
     if failed and not node.unschedulable:
         return f"the upgrade has stopped, because it failed on {_some(failed)}"
     if policy.max_parallel_upgrades and len(busy) >= policy.max_parallel_upgrades:
@@ -199,7 +218,7 @@ class _Step:
 
     def by_hand(self) -> Move:
         each, node = self.situation, self.situation.node
-        state = State.REQUIRED if each.needs_change else State.DONE if node.state else State.NONE
+        state = State.REQUIRED if each.may_need_change else State.DONE if node.state else State.NONE
         if node.state == State.FAILED:
             state = State.FAILED  # Looking into a failure must not let the upgrade go on to other nodes.
         if not node.unschedulable:  # Someone has uncordoned it, which ends the maintenance.
@@ -212,8 +231,17 @@ class _Step:
     def carry_on(self) -> Move:
         each, policy, state = self.situation, self.policy, self.situation.node.state
         blockers = "; ".join(each.blockers[:5]) + (" and more" if each.blockers[5:] else "")
-        if state in (State.CORDON, State.WAIT, State.EVICT, State.DRAIN) and self._called_off():
-            return self.to(State.VALIDATE)
+        if state in (State.CORDON, State.WAIT, State.EVICT, State.DRAIN):
+            if each.unsettled:
+                # Back to the first step, where nothing is evicted and the later steps' time does not run.
+                first = state == State.CORDON
+                return (
+                    self._wait(each.unsettled, CHANGE_SECONDS)
+                    if first
+                    else self.to(State.CORDON, each.unsettled)
+                )
+            if not each.needs_change:
+                return self.to(State.VALIDATE)
         match state:
             case State.CORDON:
                 return self.to(State.WAIT)
@@ -237,18 +265,20 @@ class _Step:
                 return self.to(State.UNCORDON)
         return self.to(State.DONE)
 
-    def recover(self) -> Move:
+    def recover(self, reason_to_wait: str | None) -> Move:
         each = self.situation
         if not each.needs_change and each.not_working() is None:
             return self.to(State.DONE)
         pods_have_gone = each.record.failed_in in (State.EVICT, State.DRAIN) and not each.blockers
-        if each.needs_change and (each.target != each.record.target or pods_have_gone):
+        worth_a_try = each.needs_change and (each.target != each.record.target or pods_have_gone)
+        if worth_a_try and not reason_to_wait:
             return self.to(State.CORDON)
-        return self.to(State.FAILED, each.record.note)
-
-    def _called_off(self) -> bool:
-        each = self.situation
-        return not each.needs_change and not each.items_in(ItemState.PENDING)
+        stay = self.to(State.FAILED, each.record.note)
+        return (
+            Move(stay.state, f"the next try waits, because {reason_to_wait}", stay.patch)
+            if worth_a_try
+            else stay
+        )
 
     def _change(self, blockers: str) -> Move:
         each, setup = self.situation, self.situation.node.setup

@@ -12,7 +12,7 @@ from aliquot.core.node_config.packages import satisfies
 from aliquot.host.files import WholeFile
 from aliquot.host.kernel import HEADER
 from aliquot.host.machine import HostError, Machine, last_words
-from aliquot.host.package_managers.interface import INSTALL_TIMEOUT, Transaction
+from aliquot.host.package_managers.interface import Transaction
 
 _QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
 # A config file that the admin has edited stays as it is.
@@ -39,6 +39,11 @@ class Apt:
     def has_version(self, name: str, wanted: str) -> bool:
         version = self.installed().get(name)
         return version is not None and satisfies(version, wanted)
+
+    def owners(self, path: str) -> set[str]:
+        found = self._machine.attempt("dpkg-query", *self._database(), "--search", "--", path).stdout
+        lists = re.findall(r"(?m)^((?:\S+, )*\S+): /", found)
+        return {name.partition(":")[0] for each in lists for name in each.split(", ")}
 
     def locked(self) -> set[str]:
         return {name for name, (_, selection, _) in self._states().items() if selection == "hold"}
@@ -101,7 +106,7 @@ class Apt:
         despite_locks = ("--ignore-hold", "--allow-change-held-packages")
         output = self._run("apt-get", "--simulate", *despite_locks, *self._arguments(transaction))
         return Transaction(
-            dict.fromkeys(re.findall(r"(?m)^Inst ([^\s:]+)", output), ""),
+            dict(re.findall(r"(?m)^Inst ([^\s:]+)\S* (?:\[\S+\] )?\((\S+)", output)),
             re.findall(r"(?m)^(?:Remv|Purg) ([^\s:]+)", output),
         )
 
@@ -112,11 +117,14 @@ class Apt:
         # It fails for a package that was cut off while unpacking, which the next install replaces.
         self._attempt("dpkg", *self._dpkg_options(), "--configure", "--pending")
 
+    def _database(self) -> tuple[str, ...]:
+        return () if self._machine.live else (f"--admindir={self._machine.path('/var/lib/dpkg')}",)
+
     def _states(self) -> dict[str, tuple[str, str, str]]:
         """Version, selection and state by name."""
         if not self._machine.exists("/var/lib/dpkg/status"):
             return {}
-        where = () if self._machine.live else (f"--admindir={self._machine.path('/var/lib/dpkg')}",)
+        where = self._database()
         fields = "${Package} ${db:Status-Want} ${db:Status-Status} ${Version}\n"
         rows = (
             line.split(" ") for line in self._machine.run("dpkg-query", *where, "-Wf", fields).splitlines()
@@ -148,7 +156,7 @@ class Apt:
         machine = self._machine
         options = [] if program == "dpkg" else [f"-oDPkg::Options::={each}" for each in self._dpkg_options()]
         if machine.live:
-            return machine.attempt(program, *options, *arguments, timeout=INSTALL_TIMEOUT, environment=_QUIET)
+            return machine.attempt(program, *options, *arguments, heavy=True, environment=_QUIET)
         for folder in _TREE_FOLDERS:
             machine.path(folder).mkdir(parents=True, exist_ok=True)
         if not machine.exists("/var/lib/dpkg/status"):
@@ -157,9 +165,7 @@ class Apt:
             config.write(self._tree_config())
             config.flush()
             environment = _QUIET | {"APT_CONFIG": config.name}
-            return machine.attempt(
-                program, *options, *arguments, timeout=INSTALL_TIMEOUT, environment=environment
-            )
+            return machine.attempt(program, *options, *arguments, heavy=True, environment=environment)
 
     def _tree_config(self) -> str:
         """Aims our apt at the tree. The tree's apt.conf is not read, for its hooks would run outside it."""

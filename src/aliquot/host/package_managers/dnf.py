@@ -11,17 +11,16 @@ from aliquot.core.node_config.packages import newest_first, satisfies
 from aliquot.host.files import WholeFile
 from aliquot.host.kernel import HEADER
 from aliquot.host.machine import HostError, Machine, last_words
-from aliquot.host.package_managers.interface import INSTALL_TIMEOUT, Transaction
+from aliquot.host.package_managers.dnf_locks import locks_of
+from aliquot.host.package_managers.interface import Transaction
 
-# We write the plugin's list ourselves, because with --installroot the plugin writes the outer machine's.
-_LOCKS = "/etc/dnf/plugins/versionlock.list"
-_LOCK = re.compile(r"(?m)^(?:[0-9]+:)?([^#!\s]\S*)-[^-\s]+-[^-\s]+[ \t]*(?:\n|\Z)")
 _DATABASES = ("/usr/lib/sysimage/rpm", "/var/lib/rpm")
 
 
 class Dnf:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._locks = locks_of(machine)
 
     def installed(self) -> dict[str, str]:
         return {name: newest_first(versions)[0] for name, versions in self._versions().items()}
@@ -29,21 +28,23 @@ class Dnf:
     def has_version(self, name: str, wanted: str) -> bool:
         return any(satisfies(version, wanted) for version in self._versions().get(name, []))
 
+    def owners(self, path: str) -> set[str]:
+        if (where := self._database()) is None:
+            return set()
+        result = self._machine.attempt(
+            "rpm", *where, "--query", "--queryformat", "%{NAME}\n", "--file", "--", path
+        )
+        return set(result.stdout.split()) if result.returncode == 0 else set()
+
     def locked(self) -> set[str]:
-        return set(_LOCK.findall(self._machine.read(_LOCKS) or ""))
+        return self._locks.names()
 
     def set_lock(self, name: str, locked: bool) -> None:
-        text = _LOCK.sub(lambda line: "" if line[1] == name else line[0], self._machine.read(_LOCKS) or "")
-        if locked:
-            version = self.installed()[name]
-            text += "\n" if text and not text.endswith("\n") else ""
-            text += f"{name}-{version if ':' in version else f'0:{version}'}.*\n"
-        self._machine.write(_LOCKS, text)
+        version = self.installed()[name] if locked else None
+        self._locks.hold(name, version and (version if ":" in version else f"0:{version}"))
 
     def lock_problem(self) -> str | None:
-        if self._machine.exists("/etc/dnf/plugins/versionlock.conf"):
-            return None
-        return "a lock needs dnf 4's versionlock plugin: add python3-dnf-plugin-versionlock to the packages"
+        return self._locks.problem()
 
     def repository_files(self, repository: Repository) -> dict[str, WholeFile]:
         authority = f"/etc/pki/aliquot/{repository.name}.pem"
@@ -89,16 +90,17 @@ class Dnf:
     def preview(self, transaction: Transaction) -> Transaction:
         dragged = Transaction()
         for arguments in self._commands(transaction):
-            result = self._dnf("--assumeno", "--disableplugin=versionlock", *arguments)
+            result = self._dnf("--assumeno", self._locks.OFF, *arguments)
             table, summary, _ = result.stdout.partition("\nTransaction Summary")
             if result.returncode != 0 and not summary:
                 raise HostError(f"dnf failed: {last_words(result)}")
             for heading, rows in re.findall(r"(?m)^([A-Z][^\n:]*):\n((?: .*\n)+)", table + "\n"):
-                names = re.findall(r"(?m)^ (\S+)", rows)
+                # Name, architecture and version, of which a long one pushes the next to a line of its own.
+                versions = dict(re.findall(r"(?m)^ (\S+)\s+\S+\s+(\S+)", rows))
                 if heading.startswith("Removing"):
-                    dragged.remove.extend(names)
-                else:
-                    dragged.install.update(dict.fromkeys(names, ""))
+                    dragged.remove.extend(versions)
+                elif not heading.startswith("Skipping"):
+                    dragged.install.update(versions)
         return dragged
 
     def commit(self, transaction: Transaction) -> None:
@@ -119,14 +121,18 @@ class Dnf:
             commands.append(["install", "--allowerasing", "--setopt=install_weak_deps=0", *wanted])
         return commands
 
+    def _database(self) -> tuple[str, ...] | None:
+        """rpm's options for it. None if there is none yet, since asking would create it."""
+        machine = self._machine
+        if machine.live:
+            return ()
+        database = self._tree_database() or machine.run("rpm", "--eval", "%_dbpath").strip()
+        return ("--root", str(machine.root), "--dbpath", database) if machine.exists(database) else None
+
     def _versions(self) -> dict[str, list[str]]:
         machine = self._machine
-        where: tuple[str, ...] = ()
-        if not machine.live:
-            database = self._tree_database() or machine.run("rpm", "--eval", "%_dbpath").strip()
-            if not machine.exists(database):
-                return {}  # Asking would create it.
-            where = ("--root", str(machine.root), "--dbpath", database)
+        if (where := self._database()) is None:
+            return {}
         fields = "%{NAME} %|EPOCH?{%{EPOCH}:}|%{VERSION}-%{RELEASE}\n"
         versions: dict[str, list[str]] = {}
         for line in machine.run("rpm", *where, "--query", "--all", "--queryformat", fields).splitlines():
@@ -141,7 +147,7 @@ class Dnf:
     def _dnf(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         machine = self._machine
         if machine.live:
-            return machine.attempt("dnf", *arguments, timeout=INSTALL_TIMEOUT)
+            return machine.attempt("dnf", *arguments, heavy=True)
         options = [
             *("--noplugins", f"--installroot={machine.root}"),
             f"--releasever={machine.os_release().get('VERSION_ID', '0').partition('.')[0]}",
@@ -161,6 +167,4 @@ class Dnf:
             if database := self._tree_database():
                 Path(home, ".rpmmacros").write_text(f"%_dbpath {database}\n")
                 environment["HOME"] = home
-            return machine.attempt(
-                "dnf", *options, *arguments, timeout=INSTALL_TIMEOUT, environment=environment
-            )
+            return machine.attempt("dnf", *options, *arguments, heavy=True, environment=environment)

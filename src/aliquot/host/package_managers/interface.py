@@ -7,9 +7,6 @@ from typing import Protocol
 from aliquot.core.node_config.items import Repository
 from aliquot.host.files import WholeFile
 
-INSTALL_TIMEOUT = 3600
-"""Long enough to fetch a driver and build its module."""
-
 
 @dataclass(frozen=True)
 class Transaction:
@@ -28,6 +25,9 @@ class PackageManager(Protocol):
     def has_version(self, name: str, wanted: str) -> bool:
         """Some packages, such as a kernel's, are installed in several versions at once."""
 
+    def owners(self, path: str) -> set[str]:
+        """The installed packages that a file belongs to."""
+
     def locked(self) -> set[str]: ...
 
     def set_lock(self, name: str, locked: bool) -> None: ...
@@ -44,7 +44,7 @@ class PackageManager(Protocol):
     def available(self, names: Sequence[str]) -> dict[str, list[str]]: ...
 
     def preview(self, transaction: Transaction) -> Transaction:
-        """The transaction with everything that it drags along, without versions."""
+        """The transaction with everything that it drags along, each in the version that it would get."""
 
     def commit(self, transaction: Transaction) -> None: ...
 

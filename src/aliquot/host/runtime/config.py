@@ -8,6 +8,7 @@ from typing import Any
 import tomlkit
 
 from aliquot.core.node_config import runtime_settings
+from aliquot.core.node_config.precedence import overruled
 from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, Key, Settings, cri_key
 from aliquot.host.files import Form
 from aliquot.host.journal import Runtime
@@ -32,7 +33,8 @@ class Placement:
     left_out: list[Key] = field(default_factory=list)
 
 
-def place(machine: Machine, runtime: Runtime, settings: Settings) -> Placement:
+def place(machine: Machine, runtime: Runtime, settings: Settings, later: Settings | None = None) -> Placement:
+    """`later` has the settings of the items that come after this one."""
     if not runtime.config:
         raise HostError(
             f"the kubelet's runtime at {runtime.socket} is not one whose config we edit "
@@ -40,6 +42,9 @@ def place(machine: Machine, runtime: Runtime, settings: Settings) -> Placement:
         )
     if runtime.name == "crio":
         own, left_out = runtime_settings.for_crio(settings)
+        # Only here is it known that one of CRI-O's keys and one of containerd's are the same.
+        theirs, _ = runtime_settings.for_crio(later or {})
+        own = {key: value for key, value in own.items() if not overruled(key, value, theirs)}
         files = ["/etc/crio/crio.conf", *_matching(machine, "/etc/crio/crio.conf.d/*")]
         return Placement({runtime.config: own} if own else {}, _merged(machine, files), own, left_out)
     text = machine.read(runtime.config)

@@ -4,10 +4,12 @@ from functools import partial
 
 from aliquot.core.node_config import runtime_settings
 from aliquot.core.node_config.items import Item, RuntimeConfig, RuntimeParameter, RuntimeSection, Spec
+from aliquot.core.node_config.packages import is_toolkit
 from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, OPEN_DEFAULT_RUNTIME, settings_of
 from aliquot.host.files import FileChange, digest, file_changes
 from aliquot.host.journal import Journal, Runtime, RuntimeTrial
 from aliquot.host.machine import HostError, Machine
+from aliquot.host.package_managers import PackageManager, Transaction
 from aliquot.host.runtime import config, service
 from aliquot.host.runtime.discovery import find_runtime, listener
 from aliquot.host.runtime.toml_files import values_in
@@ -41,7 +43,9 @@ def runtime_steps(work: Work) -> list[Step]:
             return []
         if runtime is None:
             raise HostError("runtimecfg needs containerd, k3s, RKE2 or CRI-O, and none was found")
-        placement = config.place(machine, runtime, settings)
+        following = work.all_items[work.all_items.index(work.item) + 1 :]
+        later = {k: v for item in following for k, v in settings_of(item.spec.runtimecfg).items()}
+        placement = config.place(machine, runtime, settings, later)
         _check_default_runtime(work, placement)
         work.warnings += [f"{key[-1]} means nothing to CRI-O, and is left out" for key in placement.left_out]
     changes = file_changes(work, _AREA, placement.wanted, partial(config.form_of, machine, runtime))
@@ -89,6 +93,26 @@ def end_trial(machine: Machine, journal: Journal) -> str | None:
     journal.trial = None
     journal.save(machine)
     return problem
+
+
+def check_removal(machine: Machine, manager: PackageManager, transaction: Transaction) -> None:
+    """Raises if the default runtime would lose its program, after which no pod starts, ours included."""
+    runtime = find_runtime(machine) if transaction.remove else None
+    if runtime is None or not runtime.config:
+        return
+    in_force = config.place(machine, runtime, {}).in_force
+    name, program = runtime_settings.default_runtime(in_force)
+    path = machine.find_program(str(program)) if program else None
+    needed = manager.owners(path) if path else set()
+    # The toolkit's packages need each other, and a newer one may take an older one's place.
+    if runtime_settings.makes_nvidia_default(in_force):
+        toolkit = set(filter(is_toolkit, transaction.remove))
+        needed = needed - toolkit if any(map(is_toolkit, transaction.install)) else needed | toolkit
+    if lost := sorted(needed & {*transaction.remove}):
+        raise HostError(
+            f"will not remove {', '.join(lost)} while {name} is {runtime.name}'s default runtime, for no pod "
+            "could start: first make another one the default, or revert the item that chose it"
+        )
 
 
 def _cdi_is_ours_to_set(work: Work) -> bool:
