@@ -1,5 +1,5 @@
 /* The usage record: one file per tenant and GPU, which the tenant's processes map and everyone else
- * only reads. aliquot/limiter/records.py holds the same layout, and docs/limiter.md describes it. */
+ * only reads. aliquot/limiter/records.py holds the same layout, and docs/formats.md describes it. */
 #pragma once
 
 #include "os.h"

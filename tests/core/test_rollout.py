@@ -270,7 +270,7 @@ def test_without_auto_upgrade_or_with_a_newer_record_nothing_moves():
     assert Model(1, autoUpgrade=False).run("new") == ["old"]
     model = Model(1)
     model.nodes[0].obj["metadata"]["annotations"][RECORD_ANNOTATION] = '{"version": 2}'
-    assert model.run("new") == ["old"] and "newer release" in model.moves["n0"].note
+    assert model.run("new") == ["old"] and "newer Aliquot" in model.moves["n0"].note
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ spec:
             description: A node's GPUs, their health, and whether the node is ready for GPU pods.
             type: object
             properties:
+              version:
+                type: integer
               ready:
                 type: boolean
               summary:

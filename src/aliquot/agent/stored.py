@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from aliquot.core.json_text import decode_json
+from aliquot.core.versions import NewerFormat, decode_versioned
 from aliquot.host.root import replace_file
 
 T = TypeVar("T")
@@ -15,7 +17,6 @@ VERSION = 1
 
 
 class _Envelope(msgspec.Struct):
-    version: int
     content: msgspec.Raw
 
 
@@ -29,13 +30,11 @@ class Stored(Generic[T]):
 
     def load(self) -> T | None:
         try:
-            envelope = msgspec.json.decode(self._path.read_bytes(), type=_Envelope)
-            if envelope.version <= VERSION:
-                return msgspec.json.decode(envelope.content, type=self._model)
-            log.warning("starting without %s: a newer release wrote it", self._path)
+            envelope = decode_versioned(self._path.read_bytes(), _Envelope, "it", VERSION)
+            return decode_json(bytes(envelope.content), self._model)
         except FileNotFoundError:
             pass
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, NewerFormat, msgspec.DecodeError) as error:
             log.warning("starting without %s: %s", self._path, error)
         return None
 

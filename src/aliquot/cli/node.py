@@ -197,7 +197,7 @@ class _Maintenance:
         while True:
             node = await self.node()
             if node.record is None:
-                raise AliquotError(f"{self.name}'s upgrade record is from a newer Aliquot: upgrade this one")
+                raise AliquotError(f"{self.name} is left alone, since its {node.problem}")
             if (patch := node_patch(node, change(node.record), cordon=cordon)) is None:
                 return node
             try:

@@ -6,6 +6,10 @@ from typing import Any
 
 import msgspec
 
+from aliquot.core.versions import NewerFormat
+
+VERSION = 1
+
 
 class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """Later releases may add fields, each with a default, and readers skip those that they do not know."""
@@ -78,6 +82,8 @@ class ConfigInUse(Model, frozen=True, kw_only=True):
 class GPUNodeStatus(Model, frozen=True, kw_only=True):
     """A node's GPUs, their health, and whether the node is ready for GPU pods."""
 
+    version: int = 1
+    """Of this status. Absent means 1."""
     ready: bool
     summary: str = ""
     """One line for `kubectl get gpunodes`."""
@@ -95,8 +101,14 @@ class GPUNodeStatus(Model, frozen=True, kw_only=True):
 
 
 def read_status(gpu_node: dict[str, Any]) -> GPUNodeStatus:
-    """The status of a GPUNode object. One whose agent has not reported yet is not ready."""
-    status = msgspec.convert({"ready": False, **(gpu_node.get("status") or {})}, GPUNodeStatus)
+    """The status of a GPUNode object. One that is missing or cannot be read is not ready, and has no GPU."""
+    given = {"ready": False, **(gpu_node.get("status") or {})}
+    if isinstance(version := given.get("version"), int) and version > VERSION:
+        return GPUNodeStatus(ready=False, summary=str(NewerFormat("its GPUNode", version, VERSION)))
+    try:
+        status = msgspec.convert(given, GPUNodeStatus)
+    except msgspec.ValidationError as error:
+        return GPUNodeStatus(ready=False, summary=f"its GPUNode cannot be read ({error}): upgrade Aliquot")
     for gpu in status.gpus:
         # Every card names every other. One copy of each UUID matters to the controller of a large cluster.
         for uuid in list(gpu.links):

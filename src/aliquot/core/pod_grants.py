@@ -11,6 +11,7 @@ from aliquot.core.pods import Container, Pod
 from aliquot.core.quantities import MIB
 from aliquot.core.requests import GPUS, PRIORITY, asks_for_share, forces_cap
 from aliquot.core.shares import Grant, Priority, Share
+from aliquot.core.versions import decode_versioned
 
 GRANT_ANNOTATION = "aliquot.dev/grant"
 HAMI_GRANT_ANNOTATION = "hami.io/vgpu-devices-allocated"
@@ -91,10 +92,6 @@ def peak_holdings(
     return peak
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def read_grant(pod: Pod) -> PodGrant | None:
     """Ours, or else HAMi's. None where the pod has none that is meant for it and for its node.
 
@@ -110,13 +107,7 @@ def read_grant(pod: Pod) -> PodGrant | None:
 
 def _decode(text: str) -> PodGrant:
     try:
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if version > VERSION:
-            raise InputError(
-                f"annotation {GRANT_ANNOTATION} has version {version}, and this release reads up to "
-                f"{VERSION}: upgrade Aliquot, or recreate the pod"
-            )
-        return msgspec.json.decode(text, type=PodGrant)
+        return decode_versioned(text, PodGrant, f"annotation {GRANT_ANNOTATION}", VERSION)
     except msgspec.DecodeError as error:
         raise InputError(f"annotation {GRANT_ANNOTATION} is damaged ({error}): recreate the pod") from error
 

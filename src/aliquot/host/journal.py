@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from aliquot.core.versions import NewerFormat
 from aliquot.host.machine import HostError, Machine
 
 VERSION = 1
@@ -89,11 +90,9 @@ class Journal(msgspec.Struct):
         try:
             stored = json.loads(text)
             if stored["version"] > VERSION:
-                raise HostError(
-                    f"{JOURNAL} has version {stored['version']}, from a newer Aliquot: upgrade this one"
-                )
+                raise HostError(str(NewerFormat(JOURNAL, stored["version"], VERSION)))
             return msgspec.convert(stored, cls)
-        except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
             raise HostError(
                 f"{JOURNAL} is damaged ({error}): restore it, or move it away and lose the way back"
             ) from error

@@ -6,6 +6,7 @@ from aliquot.core.errors import AliquotError
 from aliquot.core.gpus import GPU, GPUMemory
 from aliquot.core.samples import Sensor
 from aliquot.core.shares import Share
+from aliquot.core.versions import NewerFormat, decode_versioned
 
 VERSION = 1
 
@@ -74,14 +75,10 @@ class Snapshot(msgspec.Struct, kw_only=True):
     """What is wrong with the driver as a whole."""
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def read_snapshot(text: bytes, source: str) -> Snapshot:
     try:
-        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
-            raise AliquotError(f"{source} is a newer Aliquot than this one: upgrade this one")
-        return msgspec.json.decode(text, type=Snapshot)
+        return decode_versioned(text, Snapshot, f"the answer of {source}", VERSION)
+    except NewerFormat as error:
+        raise AliquotError(str(error)) from None
     except msgspec.DecodeError as error:
         raise AliquotError(f"{source} did not answer as an Aliquot agent does: {error}") from error

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from aliquot.core.gpunode import Model
+from aliquot.core.versions import decode_versioned
 
 
 class ItemState(StrEnum):
@@ -60,8 +61,9 @@ class NodeSetup(Model, frozen=True, kw_only=True):
 
 
 def read_setup(annotations: Mapping[str, str]) -> NodeSetup | None:
-    """None before the agent has reported, and for a report from a newer release."""
+    """None before the agent has reported, and for a damaged report. Raises NewerFormat."""
+    text = annotations.get(SETUP_ANNOTATION, "")
     try:
-        return msgspec.json.decode(annotations.get(SETUP_ANNOTATION, ""), type=NodeSetup)
+        return decode_versioned(text, NodeSetup, f"annotation {SETUP_ANNOTATION}", 1)
     except msgspec.DecodeError:
         return None

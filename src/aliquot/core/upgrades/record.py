@@ -8,6 +8,7 @@ import msgspec
 
 from aliquot.core.gpunode import Model
 from aliquot.core.node_config.reports import NodeSetup, read_setup
+from aliquot.core.versions import NewerFormat, decode_versioned
 
 STATE_LABEL = "nvidia.com/gpu-driver-upgrade-state"
 SKIP_LABEL = "nvidia.com/gpu-driver-upgrade.skip"
@@ -63,9 +64,11 @@ class Node:
     unschedulable: bool
     ready: bool
     record: Record | None
-    """None if a newer release wrote it. Such a node is left alone."""
+    """None if it is damaged, or if it or the setup is from a newer release. Such a node is left alone."""
     setup: NodeSetup | None
     taints: tuple[dict[str, str], ...] = ()
+    problem: str = ""
+    """Why there is no record."""
 
     @property
     def state(self) -> State:
@@ -84,10 +87,15 @@ def read_node(obj: dict[str, Any]) -> Node:
     metadata = obj["metadata"]
     annotations = metadata.get("annotations") or {}
     conditions = obj.get("status", {}).get("conditions") or ()
+    setup, record, problem = None, None, ""
     try:
-        record = msgspec.json.decode(annotations.get(RECORD_ANNOTATION, '{"version":1}'), type=Record)
-    except msgspec.DecodeError:
-        record = None
+        setup = read_setup(annotations)
+        text = annotations.get(RECORD_ANNOTATION, '{"version":1}')
+        record = decode_versioned(text, Record, f"annotation {RECORD_ANNOTATION}", 1)
+    except NewerFormat as error:
+        problem = str(error)
+    except msgspec.DecodeError as error:
+        problem = f"annotation {RECORD_ANNOTATION} is damaged ({error}): remove it"
     return Node(
         metadata["name"],
         metadata["resourceVersion"],
@@ -95,8 +103,9 @@ def read_node(obj: dict[str, Any]) -> Node:
         bool(obj.get("spec", {}).get("unschedulable")),
         any((each["type"], each["status"]) == ("Ready", "True") for each in conditions),
         record,
-        read_setup(annotations),
+        setup,
         tuple(obj.get("spec", {}).get("taints") or ()),
+        problem,
     )
 
 

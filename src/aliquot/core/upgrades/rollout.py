@@ -126,7 +126,7 @@ def decide(situations: Sequence[Situation], policy: UpgradePolicy, now: float) -
     for each in sorted(situations, key=lambda each: (bool(each.gpus and each.gpus.ready), each.node.name)):
         node, step = each.node, _Step(each, policy, now)
         if node.record is None:
-            moves[node.name] = Move(node.state, "its upgrade record is from a newer release, or damaged")
+            moves[node.name] = Move(node.state, node.problem)
         elif each.record.by_hand:
             moves[node.name] = step.by_hand()
         elif node.state.in_progress:
