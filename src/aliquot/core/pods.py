@@ -108,10 +108,19 @@ class Pod(_Part):
         overhead = parse_quantity(self.spec.overhead.get(resource, 0))
         if self.spec.resources and resource in self.spec.resources.requests:
             return overhead + parse_quantity(self.spec.resources.requests[resource])
-        return overhead + max(
-            sum(parse_quantity(container.resources.requests.get(resource, 0)) for container in stage)
-            for stage in self.stages()
+        # The same as the largest sum over `stages`, in one pass: any user can make a pod of thousands.
+        lasting: Quantity = 0
+        peak: Quantity = 0
+        for container in self.spec.init_containers:
+            amount = parse_quantity(container.resources.requests.get(resource, 0))
+            if container.restart_policy == "Always":
+                lasting += amount
+            else:
+                peak = max(peak, lasting + amount)
+        lasting += sum(
+            parse_quantity(each.resources.requests.get(resource, 0)) for each in self.spec.containers
         )
+        return overhead + max(peak, lasting)
 
 
 def read_pod(manifest: Mapping[str, Any]) -> Pod:
@@ -122,6 +131,9 @@ def read_pod(manifest: Mapping[str, Any]) -> Pod:
 
 
 _QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?")
+_LONGEST_QUANTITY = 64
+_LARGEST_QUANTITY = Fraction(2**63 - 1)
+"""Kubernetes caps larger ones at this."""
 _SCALES = {
     **{letter + "i": Fraction(1024**power) for power, letter in enumerate("KMGTPE", 1)},
     **{letter: Fraction(1000) ** power for power, letter in enumerate("num kMGTPE", -3)},
@@ -131,9 +143,12 @@ _SCALES = {
 @lru_cache(maxsize=4096)
 def parse_quantity(text: str | int) -> Quantity:
     """Read a Kubernetes quantity: `500m`, `3k`, `16Gi` or `1e3`."""
-    match = _QUANTITY.fullmatch(str(text).strip())
-    if match is None:
-        raise InputError(f"{text!r} is not a quantity: write a number such as 3000 or 16Gi")
+    written = str(text).strip()
+    if len(written) > _LONGEST_QUANTITY or not (match := _QUANTITY.fullmatch(written)):
+        raise InputError(
+            f"{written[:_LONGEST_QUANTITY]!r} is not a quantity: write a number such as 3000 or 16Gi"
+        )
     number, suffix = Fraction(match[1]), match[2] or " "
     value = number * (_SCALES.get(suffix) or Fraction(10) ** int(suffix[1:]))
+    value = max(min(value, _LARGEST_QUANTITY), -_LARGEST_QUANTITY)
     return value.numerator if value.denominator == 1 else value

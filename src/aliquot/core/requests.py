@@ -22,6 +22,7 @@ CORE_POLICY_VARIABLE = "GPU_CORE_UTILIZATION_POLICY"
 NODE_POLICY = "hami.io/node-scheduler-policy"
 GPU_POLICY = "hami.io/gpu-scheduler-policy"
 SCORING_WEIGHTS = "hami.io/device-scoring-weights"
+MOST_CONTAINERS = 256
 
 _NODE_POLICIES = ("binpack", "spread")
 _GPU_POLICIES = ("binpack", "spread", "numa", "topology-aware", "mutex")
@@ -131,6 +132,10 @@ def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None
     }
     if not containers:
         return None
+    if len(pod.all_containers) > MOST_CONTAINERS:
+        raise InputError(
+            f"a pod that asks for GPUs may have {MOST_CONTAINERS} containers at most: split it up"
+        )
     stages = (tuple(each.name for each in stage if each.name in containers) for stage in pod.stages())
     notes = pod.metadata.annotations
     _check_mode(notes)

@@ -13,6 +13,7 @@ from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
 from aliquot.core.errors import InputError
+from aliquot.core.json_text import decode_any_depth
 from aliquot.kube.errors import KubeError, NotFound, Unreachable, refusal
 from aliquot.kube.kinds import PODS, Kind, Object
 
@@ -103,7 +104,7 @@ class Client:
             response = await self._http.request(method, path, content=content, params=query, headers=headers)
             if response.is_error:
                 raise _refusal_in(response)
-            answer: Object = msgspec.json.decode(response.content)
+            answer: Object = decode_any_depth(response.content)
         return answer
 
     async def get(self, kind: Kind, name: str, namespace: str = "") -> Object:
@@ -151,7 +152,7 @@ class Client:
                 async for chunk in reply.aiter_bytes():
                     *lines, unfinished = (unfinished + chunk).split(b"\n")
                     for line in lines:
-                        event = msgspec.json.decode(line)
+                        event = decode_any_depth(line)
                         if event["type"] == "ERROR":
                             raise refusal(
                                 event["object"].get("code", 500), event["object"].get("message", "")

@@ -11,6 +11,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from aliquot.core.errors import AliquotError
+from aliquot.core.json_text import decode_json
 from aliquot.kubelet.protos import deviceplugin_pb2 as api
 
 FILE_NAME = "kubelet_internal_checkpoint"
@@ -52,7 +53,7 @@ def read_assignments(plugin_folder: Path) -> list[Assignment]:
     """Empty if the kubelet has written no checkpoint yet."""
     path = plugin_folder / FILE_NAME
     try:
-        entries = msgspec.json.decode(path.read_bytes(), type=_File).Data.PodDeviceEntries
+        entries = decode_json(path.read_bytes(), _File).Data.PodDeviceEntries
         return [_assignment(entry) for entry in entries or []]
     except FileNotFoundError:
         return []

@@ -11,6 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
+from aliquot.core.errors import InputError
 from aliquot.core.pod_grants import peak_holdings
 from aliquot.core.requests import PodRequest
 from aliquot.placement.fleet import Fleet
@@ -21,6 +22,7 @@ from aliquot.placement.published import BestFit, FragmentationGradient
 from aliquot.placement.traces import CARD_MIB
 from aliquot.placement.waste import LeastWaste
 
+MOST_ARRIVALS = 2_000_000
 _LAST_PERCENT = 130
 
 POLICIES: dict[str, Callable[[Fleet, Sequence[PodRequest]], Policy]] = {
@@ -58,6 +60,10 @@ def draw(
     total = sum(map(demand, arrivals))
     while total > wanted:  # the list is shuffled, so its last pod is a random one
         total -= demand(arrivals.pop())
+    if wanted * len(trace) > MOST_ARRIVALS * sum(map(demand, trace)):
+        raise InputError(
+            f"it would take more than {MOST_ARRIVALS} of these pods to fill the GPUs: list fewer nodes"
+        )
     while total < wanted:
         arrivals.append(chance.choice(trace))
         total += demand(arrivals[-1])

@@ -1,6 +1,7 @@
 """Node and pod lists in the CSV format of Alibaba's cluster-trace-gpu-v2023."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,10 @@ from aliquot.placement.nodes import Card, Node
 CARD_MIB = 1000
 """A trace gives thousandths of a GPU, so its cards have this much memory."""
 
+MAX_BYTES = 32 << 20
+MOST_NODE_LINES = 20_000
+MOST_POD_LINES = 500_000
+LONGEST_LINE = 16_384
 _MOST_GPUS = 64
 _HEADER_WITHIN_LINES = 20
 
@@ -29,6 +34,7 @@ class _Row:
         if (
             not re.fullmatch(r"[0-9]{1,13}(\.0{1,2})?|[0-9](\.[0-9]+)?[eE]\+?[01]?[0-9]", text)
             or float(text) > most
+            or not float(text).is_integer()
         ):
             limit = f" from 0 to {most}" if most < 10**12 else ""
             raise InputError(
@@ -39,7 +45,7 @@ class _Row:
 
 def read_nodes(path: Path) -> list[Node]:
     nodes: dict[str, Node] = {}
-    for row in _rows(path, ("sn", "cpu_milli", "memory_mib", "gpu", "model")):
+    for row in _rows(path, ("sn", "cpu_milli", "memory_mib", "gpu", "model"), MOST_NODE_LINES):
         name = row.cells["sn"]
         if not name or name in nodes:
             raise InputError(f"{row.place}: sn is {name!r}: give each node a name of its own")
@@ -54,7 +60,8 @@ def read_nodes(path: Path) -> list[Node]:
 
 
 def read_pods(path: Path) -> list[PodRequest]:
-    pods = [_pod(row) for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"))]
+    rows = _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), MOST_POD_LINES)
+    pods = [_pod(row) for row in rows]
     if not any(pod.containers for pod in pods):
         raise InputError(f"{path} lists no pod that asks for a GPU")
     return pods
@@ -76,11 +83,29 @@ def _pod(row: _Row) -> PodRequest:
     )
 
 
-def _rows(path: Path, required: tuple[str, ...]) -> Iterator[_Row]:
+def _lines(path: Path, most: int) -> list[str]:
     try:
-        lines = decode_text(path.read_bytes(), str(path)).splitlines(keepends=True)
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB: replay a sample of it")
+    # Feeds are counted before decoding as well, which takes long over very many.
+    text = decode_text(content, str(path)) if content.count(b"\n") <= most else None
+    if text is None or text.count("\n") > most:
+        raise InputError(f"{path} has more than {most} lines: replay a sample of it")
+    lines = io.StringIO(text).readlines()
+    if lines and len(longest := max(lines, key=len)) > LONGEST_LINE:
+        number = lines.index(longest) + 1
+        raise InputError(
+            f"{path}:{number}: this line is longer than {LONGEST_LINE} characters: is it a CSV file?"
+        )
+    return lines
+
+
+def _rows(path: Path, required: tuple[str, ...], most_lines: int) -> Iterator[_Row]:
+    lines = _lines(path, most_lines)
     start, delimiter, header = _find_header(path, lines, required)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     try:

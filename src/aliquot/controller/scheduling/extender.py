@@ -12,6 +12,7 @@ from aliquot.controller.scheduling.preemption import Budgets, plan_on
 from aliquot.controller.scheduling.records import PodRecord, record_pod
 from aliquot.controller.scheduling.term import Term
 from aliquot.core.errors import AliquotError, InputError
+from aliquot.core.json_text import decode_json
 from aliquot.core.pods import Pod, read_pod
 from aliquot.kube.client import Client
 from aliquot.kube.kinds import PODS
@@ -38,8 +39,12 @@ class _Binding(_Message):
     pod_uid: str = msgspec.field(name="PodUID")
 
 
+class _Victim(_Message):
+    uid: str = msgspec.field(name="UID")
+
+
 class _Victims(_Message):
-    pods: list[dict[str, str]] | None = None
+    pods: list[_Victim] | None = None
     violations: int = msgspec.field(default=0, name="NumPDBViolations")
 
 
@@ -69,11 +74,9 @@ class Extender:
     def _route(
         self, path: str, kind: type[T], answer: Callable[[Term, T], Awaitable[object]]
     ) -> web.RouteDef:
-        decoder = msgspec.json.Decoder(kind)
-
         async def handle(request: web.Request) -> web.Response:
             try:
-                message = decoder.decode(await request.read())
+                message = decode_json(await request.read(), kind)
                 reply = await answer(await self._current_term(), message)
             except msgspec.DecodeError as error:
                 return web.Response(status=400, text=f"not a call from a nodeCacheCapable scheduler: {error}")
@@ -123,7 +126,7 @@ class Extender:
         def worthwhile(name: str, victims: _Victims) -> bool:
             if pod.request is None or term.books.fleet.get(name) is None:
                 return bool(choices.fitting(term.books, pod, [name]))
-            leaving = {victim["UID"] for victim in victims.pods or ()}
+            leaving = {victim.uid for victim in victims.pods or ()}
             return plan_on(term.books, pod, name, Budgets([]), leaving) is not None
 
         offered = call.node_name_to_meta_victims or {}

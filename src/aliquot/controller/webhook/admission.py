@@ -1,6 +1,5 @@
 """What becomes of a GPU pod when it is created."""
 
-import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -49,11 +48,15 @@ class Verdict:
 def admit(manifest: Object, settings: SchedulingSettings, offered: Offered, quota: Amount) -> Verdict:
     """Raises InputError, whose text names the fix, for a pod that could never run as it is written."""
     read_pod(manifest)  # the webhook is called before the API server has checked the pod
-    edited = copy.deepcopy(manifest)
+    spec = manifest["spec"]
+    copies = {
+        key: [_editable(each) for each in spec.get(key, ())] for key in ("initContainers", "containers")
+    }
+    edited = {**manifest, "spec": spec | copies}
     containers = {
         f"/spec/{key}/{index}": container
-        for key in ("initContainers", "containers")
-        for index, container in enumerate(edited["spec"].get(key) or ())
+        for key, listed in copies.items()
+        for index, container in enumerate(listed)
     }
     for container in containers.values():
         _rename_resources(container, settings, offered)
@@ -77,6 +80,15 @@ def admit(manifest: Object, settings: SchedulingSettings, offered: Offered, quot
     if _needs_our_scheduler(pod, request, offered):
         verdict.patch.append({"op": "add", "path": "/spec/schedulerName", "value": SCHEDULER_NAME})
     return verdict
+
+
+def _editable(container: Object) -> Object:
+    """Only the amounts are copied, since the fields that we do not know can be of any size and depth."""
+    if "resources" not in container:
+        return container
+    given = container["resources"]
+    amounts = {key: dict(given[key]) for key in ("limits", "requests") if key in given}
+    return container | {"resources": given | amounts}
 
 
 def _containers_of(manifest: Object) -> list[Object]:

@@ -11,11 +11,12 @@ import msgspec
 from aiohttp import web
 
 from aliquot.controller.context import Context
-from aliquot.controller.scheduling.records import record_quota, tightest
+from aliquot.controller.scheduling.records import Amount, record_quota, tightest
 from aliquot.controller.settings import SchedulingSettings, read_settings
-from aliquot.controller.webhook.admission import Offered, admit
+from aliquot.controller.webhook.admission import Offered
 from aliquot.controller.webhook.certificates import renewed
-from aliquot.core.errors import AliquotError, InputError
+from aliquot.controller.webhook.reviews import review
+from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import Offer
 from aliquot.kube.client import Selection
 from aliquot.kube.informer import Informer, whole
@@ -107,27 +108,15 @@ class Webhook:
             self._offered = Offered(frozenset(gpu.resource for gpu in gpus), max(sizes, default=0))
         return self._offered
 
+    def _quota_of(self, namespace: str) -> Amount:
+        return tightest(hard for key, hard in self._quotas.items.items() if key.startswith(f"{namespace}/"))
+
     async def _review(self, call: web.Request) -> web.Response:
         try:
-            request = msgspec.json.decode(await call.read())["request"]
-            uid, prefix, manifest = request["uid"], request["namespace"] + "/", request["object"]
-        except (msgspec.DecodeError, KeyError, TypeError):
-            return web.Response(status=400, text="expected an AdmissionReview for a pod\n")
-        quota = tightest(hard for key, hard in self._quotas.items.items() if key.startswith(prefix))
-        try:
-            verdict = admit(manifest, self._settings, self._offers(), quota)
-            response: Object = {"allowed": True, "warnings": verdict.warnings}
-            if verdict.patch:
-                # msgspec writes bytes as base64, which is how the patch has to travel.
-                response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(verdict.patch)}
-        except InputError as error:
-            response = {"allowed": False, "status": {"code": 400, "message": str(error)}}
-        review = {
-            "apiVersion": "admission.k8s.io/v1",
-            "kind": "AdmissionReview",
-            "response": {"uid": uid, **response},
-        }
-        return web.Response(body=msgspec.json.encode(review), content_type="application/json")
+            answer = review(await call.read(), self._settings, self._offers(), self._quota_of)
+        except msgspec.DecodeError as error:
+            return web.Response(status=400, text=f"expected an AdmissionReview for a pod: {error}\n")
+        return web.Response(body=answer, content_type="application/json")
 
     async def _serve(self) -> None:
         app = web.Application(client_max_size=8 << 20)

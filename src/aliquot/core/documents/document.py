@@ -6,10 +6,12 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from aliquot.core.documents.fitting import Fitter, Misfit, UnknownKeys
-from aliquot.core.documents.syntax import Location, Node
+from aliquot.core.documents.nodes import Budget, Location, Node
 from aliquot.core.errors import InputError
 
 T = TypeVar("T")
+
+MOST_WARNINGS = 200
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Document:
     @classmethod
     def of(cls, value: dict[str, Any], source: str) -> "Document":
         """An object that came from the API server, so that it is decoded exactly as a file is."""
-        return cls(Node.of(value), source)
+        return cls(Node.of(value, source, Budget()), source)
 
     @property
     def value(self) -> dict[str, Any]:
@@ -85,7 +87,9 @@ class Document:
         return InputError(self._located(at, problem))
 
     def warn(self, at: Location, problem: str) -> None:
-        if (warning := self._located(at, problem)) not in self.warnings:
+        if len(self.warnings) >= MOST_WARNINGS:
+            self.warnings[MOST_WARNINGS:] = [f"{self.source}: further warnings are left out"]
+        elif (warning := self._located(at, problem)) not in self.warnings:
             self.warnings.append(warning)
 
     def _located(self, at: Location, problem: str) -> str:

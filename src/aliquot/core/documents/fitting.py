@@ -7,11 +7,15 @@ from typing import Any, Literal
 
 from msgspec import inspect as types
 
+from aliquot.core.documents.nodes import Location, Node
 from aliquot.core.documents.spelling import closest, suggestion
-from aliquot.core.documents.syntax import Location, Node
 
 UnknownKeys = Literal["ignore", "warn", "refuse-typos"]
 
+MOST_UNKNOWN_KEYS = 200
+
+_INTEGER = re.compile(r"[-+]?(0{0,30}[0-9]|[1-9][0-9]{0,30})(\.0*)?")
+_FLOAT = re.compile(r"[-+]?([0-9]*\.)?[0-9]+([eE][-+]?[0-9]+)?")
 _RECORDS = (types.StructType, types.DataclassType)
 _LISTS = (types.ListType, types.VarTupleType, types.SetType, types.FrozenSetType)
 _type_info = functools.cache(types.type_info)
@@ -93,11 +97,13 @@ class Fitter:
         self, key: str, record: types.StructType | types.DataclassType, missing: list[str], at: Location
     ) -> None:
         names = [field.encode_name for field in record.fields]
-        meant = closest(key, names)
+        meant = closest(key, names) if missing or self._unknown != "ignore" else None
         if getattr(record, "forbid_unknown_fields", False) or meant in missing:
             raise Misfit(at, f"unknown key: {suggestion(key, names)}")
         if self._unknown == "ignore":
             return
+        if len(self.warnings) >= MOST_UNKNOWN_KEYS:
+            raise Misfit(at, f"more than {MOST_UNKNOWN_KEYS} unknown keys: is it the right file?")
         hint = f"did you mean {meant!r}?" if meant else None
         if key != key.strip():
             hint = "it starts or ends with a special space, so retype the line"
@@ -126,9 +132,9 @@ def _fit_scalar(node: Node, text: str, wanted: types.Type, at: Location) -> Any:
             return node.value
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
-    if isinstance(wanted, types.IntType) and re.fullmatch(r"[-+]?(0*[0-9]|[1-9][0-9]{0,30})(\.0*)?", text):
+    if isinstance(wanted, types.IntType) and _INTEGER.fullmatch(text):
         return _within_bounds(int(text.partition(".")[0]), wanted, at)
-    if isinstance(wanted, types.FloatType) and re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text):
+    if isinstance(wanted, types.FloatType) and _FLOAT.fullmatch(text):
         return _within_bounds(float(text), wanted, at)
     raise _mismatch(node, wanted, at)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aliquot.core.documents.document import Document
-from aliquot.core.documents.syntax import Node, parse
+from aliquot.core.documents.nodes import Budget, Node
+from aliquot.core.documents.syntax import parse
 from aliquot.core.errors import InputError
 
 MAX_BYTES = 4 << 20
@@ -19,6 +20,9 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# A quote after the mark may close a text, and then this is no comment. The group keeps what has been
+# looked at, so that no line is searched twice.
+_COMMENT = re.compile(rb"""(?m)#(?<![^ \t\n]#)(?:[^\r\n"']*$|(?<=(#))([^\r\n"']*))""")
 
 
 def read_file(path: Path | str) -> list[Document]:
@@ -40,7 +44,8 @@ def read_documents(content: bytes | str, source: str, *, allow_empty: bool = Fal
     if len(content) > MAX_BYTES:
         raise InputError(f"{source} is larger than {MAX_BYTES >> 20} MiB: is it the right file?")
     text = _tidy(content if isinstance(content, str) else _decode(content, source))
-    documents = [document for node in parse(text, source) for document in _unwrap(node, source)]
+    budget = Budget()
+    documents = [each for node in parse(text, source, budget) for each in _unwrap(node, source, budget)]
     if not documents and not allow_empty:
         raise InputError(f"{source} is empty: it holds no YAML or JSON document")
     return documents
@@ -60,7 +65,7 @@ def _decode(content: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         if encoding is None:
             # A legacy code page does no harm in comments, and anywhere else we would have to guess it.
-            bare = re.sub(rb"(?m)(^[ \t]*|[ \t])#[^\r\n\"']*$", rb"\1#", content.replace(b"\r\n", b"\n"))
+            bare = b"".join(filter(None, _COMMENT.split(content.replace(b"\r\n", b"\n"))))
             if bare.isascii():
                 return bare.decode()
         line = content.count(b"\n", 0, error.start) + 1
@@ -69,28 +74,31 @@ def _decode(content: bytes, source: str) -> str:
 
 def _tidy(text: str) -> str:
     """One kind of line end, and no marks from files that were joined or ended the DOS way."""
-    text = re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
-    text = re.sub(r"(?m)^\ufeff+", "", text)
-    return re.sub(r"(?m)^[ \t]*\t[ \t]*$", "", text)
+    if "\r" in text:
+        text = re.sub(r"\r(?<!\r\r)\r*\n", "\n", text).replace("\r", "\n")
+    if "\ufeff" in text:
+        text = re.sub(r"(?m)^\ufeff+", "", text)
+    text = text.rstrip("\x1a")
+    return re.sub(r"(?m)^ *\t[ \t]*$", "", text) if "\t" in text else text
 
 
-def _unwrap(node: Node, source: str) -> Iterator[Document]:
+def _unwrap(node: Node, source: str, budget: Budget) -> Iterator[Document]:
     if node.value is None:
         return
     if isinstance(node.value, list):
         for item in node.value:
-            yield from _unwrap(item, source)
+            yield from _unwrap(item, source, budget)
         return
     document = _document(node, source)
     if (document.kind or "").endswith("List") and (items := document.node("items")):
-        yield from _unwrap(items, source)
+        yield from _unwrap(items, source, budget)
     elif document.kind == "ConfigMap":
-        yield from _config_map_entries(document)
+        yield from _config_map_entries(document, budget)
     else:
         yield document
 
 
-def _config_map_entries(config_map: Document) -> Iterator[Document]:
+def _config_map_entries(config_map: Document, budget: Budget) -> Iterator[Document]:
     data = config_map.node("data")
     if data is None or not isinstance(data.value, dict) or not data.value:
         raise config_map.error((), "this ConfigMap has no keys under 'data'")
@@ -101,8 +109,8 @@ def _config_map_entries(config_map: Document) -> Iterator[Document]:
             source, first_line = config_map.source, entry.text_line
         else:
             source, first_line = f"{config_map.source}[{key}]", 1
-        nodes = [node for node in parse(_tidy(entry.value), source, first_line) if node.value is not None]
-        for node in nodes or [Node({}, first_line)]:
+        nodes = parse(_tidy(entry.value), source, budget, first_line)
+        for node in [node for node in nodes if node.value is not None] or [Node({}, first_line)]:
             yield _document(node, source, key)
 
 

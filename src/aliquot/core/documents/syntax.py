@@ -6,20 +6,17 @@ the last of two equal keys, and reads the MIG index `0:1` as a number in base 60
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import yaml
 
+from aliquot.core.documents.nodes import MAX_DEPTH, Budget, Node
 from aliquot.core.errors import InputError
 
-MAX_DEPTH = 64
-MAX_VALUES = 250_000
-
-Location = tuple[str | int, ...]
-"""The keys and list indexes that lead from a document's top to one value."""
-
+_SPACE = re.compile(r"\s*")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _WORDS: dict[str, bool | None] = {
@@ -35,55 +32,26 @@ _COPYING_MARKS = {
 }
 
 
-@dataclass(frozen=True)
-class Node:
-    """A value with its origin. Containers hold further nodes."""
-
-    value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
-    line: int | None = None
-    written: str | None = None
-    """A scalar's own characters, so that version `535.10` need not become `535.1`."""
-    text_line: int | None = None
-    """Where a literal block's first line is, for documents inside documents."""
-    size: int = field(default=1, repr=False)
-    depth: int = field(default=0, repr=False)
-
-    @classmethod
-    def of(cls, value: Any) -> "Node":
-        if isinstance(value, dict):
-            return cls({str(key): cls.of(item) for key, item in value.items()})
-        if isinstance(value, list | tuple):
-            return cls([cls.of(item) for item in value])
-        return cls(value, written=value if isinstance(value, str) else json.dumps(value))
-
-    def plain(self) -> Any:
-        if isinstance(self.value, dict):
-            return {key: item.plain() for key, item in self.value.items()}
-        if isinstance(self.value, list):
-            return [item.plain() for item in self.value]
-        return self.value
-
-
-def parse(text: str, source: str, first_line: int = 1) -> list[Node]:
+def parse(text: str, source: str, budget: Budget, first_line: int = 1) -> list[Node]:
     """Every document in `text`, empty ones included."""
     try:
-        return _Builder(text, source, first_line).documents()
+        return _Builder(text, source, budget, first_line).documents()
     except yaml.YAMLError as error:
         # A few things are JSON but not YAML: surrogate pairs, and objects that simply follow each other.
-        if (values := _json_values(text)) is not None:
+        if (values := _json_values(text, source, budget)) is not None:
             return values
         line, problem = _explain(error, text)
         raise InputError(f"{source}:{line + first_line}: {problem}") from error
 
 
 class _Builder:
-    def __init__(self, text: str, source: str, first_line: int) -> None:
+    def __init__(self, text: str, source: str, budget: Budget, first_line: int) -> None:
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         self._events: Iterator[Any] = yaml.parse(text, loader)
         self._source = source
         self._first_line = first_line
         self._anchors: dict[str, Node] = {}
-        self._values = 0
+        self._budget = budget
 
     def documents(self) -> list[Node]:
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
@@ -95,9 +63,9 @@ class _Builder:
             if event.anchor not in self._anchors:
                 raise self._error(line, f"*{event.anchor} has no anchor before it: if it is text, quote it")
             node = self._anchors[event.anchor or ""]
-            self._count(node.size, depth + node.depth, line)
+            self._budget.spend(node.size, depth + node.depth, self._source, line)
             return node
-        self._count(1, depth, line)
+        self._budget.spend(1, depth, self._source, line)
         if event.tag not in (None, "!") and not re.fullmatch(r"tag:yaml.org,2002:\w+", event.tag):
             raise self._error(line, f"the tag {event.tag!r} means nothing here: remove it or quote the text")
         if isinstance(event, yaml.ScalarEvent):
@@ -116,7 +84,7 @@ class _Builder:
 
     def _mapping(self, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+        bases: list[dict[str, Node]] = []
         for event in self._children():
             key, item = self._node(event, depth), self._node(next(self._events), depth)
             if key.written is None:
@@ -125,7 +93,7 @@ class _Builder:
                 for base in item.value if isinstance(item.value, list) else [item]:
                     if not isinstance(base.value, dict):
                         raise self._error(key.line, "<< merges mappings only")
-                    merged = base.value | merged
+                    bases.append(base.value)
             elif key.written in own:
                 first = own[key.written].line
                 raise self._error(
@@ -138,14 +106,7 @@ class _Builder:
                 own[key.written] = Node(
                     item.value, key.line, item.written, item.text_line, item.size, item.depth
                 )
-        return merged | own
-
-    def _count(self, values: int, depth: int, line: int) -> None:
-        self._values += values
-        if self._values > MAX_VALUES:
-            raise self._error(line, f"more than {MAX_VALUES} values, counting what aliases repeat")
-        if depth > MAX_DEPTH:
-            raise self._error(line, f"nested more than {MAX_DEPTH} levels deep")
+        return {key: item for base in (*reversed(bases), own) for key, item in base.items()} if bases else own
 
     def _error(self, line: int | None, problem: str) -> InputError:
         return InputError(f"{self._source}:{line}: {problem}")
@@ -171,16 +132,27 @@ def _container(value: dict[str, Node] | list[Node], line: int) -> Node:
     return Node(value, line, size=1 + sum(item.size for item in items), depth=depth)
 
 
-def _json_values(text: str) -> list[Node] | None:
-    values, rest = [], text.strip()
+def _json_values(text: str, source: str, budget: Budget) -> list[Node] | None:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        budget.spend(1, 0, source)
+        if len(members := dict(pairs)) < len(pairs):
+            ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{source}: {twice!r} is set twice in one object: remove one")
+        return members
+
+    decoder, values, text, position = json.JSONDecoder(object_pairs_hook=unique), [], text.strip(), 0
     try:
-        while rest.startswith(("{", "[")):
-            value, end = json.JSONDecoder().raw_decode(rest)
-            values.append(Node.of(value))
-            rest = rest[end:].lstrip()
-    except (ValueError, RecursionError):
+        while text.startswith(("{", "["), position):
+            value, position = decoder.raw_decode(text, position)
+            values.append(Node.of(value, source, budget))
+            position = space.end() if (space := _SPACE.match(text, position)) else position
+        # Half of a surrogate pair could never be printed or stored.
+        msgspec.json.encode([each.plain() for each in values])
+    except RecursionError:
+        budget.spend(0, MAX_DEPTH + 1, source)
+    except ValueError:
         return None
-    return None if rest else values
+    return values if position == len(text) else None
 
 
 def _explain(error: yaml.YAMLError, text: str) -> tuple[int, str]:

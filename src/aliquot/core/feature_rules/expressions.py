@@ -2,7 +2,8 @@
 
 import operator
 import re
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,19 +19,7 @@ _COMPARISONS = {
 }
 _WITH_LIST = ("In", "NotIn", "InRegexp")
 _WITHOUT_VALUES = ("Exists", "DoesNotExist", "IsTrue", "IsFalse")
-
-# Go writes these differently from Python.
-_GO_SYNTAX = {
-    "[:alpha:]": "a-zA-Z",
-    "[:digit:]": "0-9",
-    "[:alnum:]": "a-zA-Z0-9",
-    "[:lower:]": "a-z",
-    "[:upper:]": "A-Z",
-    "[:xdigit:]": "0-9a-fA-F",
-    "[:space:]": r"\s",
-    "[:word:]": r"\w",
-    r"\z": r"\Z",
-}
+LONGEST_PATTERN = 4096
 
 
 class Expression(msgspec.Struct, frozen=True):
@@ -72,7 +61,7 @@ class Expression(msgspec.Struct, frozen=True):
         if self.op in ("In", "NotIn"):
             return (value in self.value) == (self.op == "In")
         if self.op == "InRegexp":
-            return any(_compile(pattern).search(value) for pattern in self.value)
+            return any(_compile(pattern).search(value.encode(errors="replace")) for pattern in self.value)
         tests = zip(_COMPARISONS[self.op], self.value, strict=True)
         return all(compare(self._number(value), self._number(bound)) for compare, bound in tests)
 
@@ -86,11 +75,17 @@ class Expression(msgspec.Struct, frozen=True):
         return (int(text),)
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
-    translated = pattern
-    for go, python in _GO_SYNTAX.items():
-        translated = translated.replace(go, python)
+@lru_cache(maxsize=32)
+def _compile(pattern: str) -> Any:
+    """RE2 has Go's syntax, and unlike `re` it cannot be made to backtrack for hours."""
+    import re2  # few clusters need it, and every agent would pay for it
+
+    if len(pattern) > LONGEST_PATTERN:
+        raise ValueError(f"a regular expression is longer than {LONGEST_PATTERN} characters: give several")
+    options = re2.Options()
+    options.log_errors, options.max_mem = False, 1 << 20
     try:
-        return re.compile(translated, re.ASCII)
-    except re.error as error:
-        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from error
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace")
+        raise ValueError(f"{pattern!r} is not a regular expression in Go's syntax: {cause}") from error

@@ -1,5 +1,6 @@
 """The part of Go's template language that label templates use: fields, `range`, `if` and a few filters."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ _FILTERS: dict[str, Callable[[Any], Any]] = {
     "trim": lambda value: str(value).strip(),
 }
 _FIELD = re.compile(r"\$?(\.\w+)+|\.")
+LONGEST_TEMPLATE = 8192
 _MAX_STEPS = 100_000
+_MAX_OUTPUT = 1 << 20
 
 
 class UnsupportedTemplate(Exception):
@@ -31,13 +34,12 @@ class _Action:
 class Template:
     def __init__(self, text: str) -> None:
         """Raises ValueError if it is malformed, or UnsupportedTemplate."""
-        text = re.sub(r"\s-\}\}\s*", " }}", re.sub(r"\s*\{\{-\s", "{{ ", text))
+        if len(text) > LONGEST_TEMPLATE:
+            raise ValueError(f"it is longer than {LONGEST_TEMPLATE} characters: use several rules")
         self._parts: list[str | _Action] = []
         open_bodies = [self._parts]
-        for index, piece in enumerate(re.split(r"(?s)\{\{(.*?)\}\}", text)):
+        for index, piece in enumerate(_pieces(text)):
             if index % 2 == 0:
-                if "{{" in piece:
-                    raise ValueError("a {{ is never closed")
                 open_bodies[-1].append(piece)
             elif piece.strip() == "end":
                 if len(open_bodies) == 1:
@@ -55,14 +57,32 @@ class Template:
 
     def expand(self, data: dict[str, Any]) -> dict[str, str]:
         """The `key=value` lines of the output. Raises ValueError, also for a missing field."""
-        output = "".join(_render(self._parts, data, data, iter(range(_MAX_STEPS))))
+        output = io.StringIO()
+        for piece in _render(self._parts, data, data, iter(range(_MAX_STEPS))):
+            if output.tell() + output.write(piece) > _MAX_OUTPUT:
+                raise ValueError(f"the template gives more than {_MAX_OUTPUT >> 20} MiB of text")
         pairs = {}
-        for line in filter(None, map(str.strip, output.splitlines())):
+        for line in filter(None, map(str.strip, output.getvalue().splitlines())):
             key, equals, value = line.partition("=")
             if not equals:
                 raise ValueError(f"the template gave {line!r}, which is not key=value")
             pairs[key] = value
         return pairs
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Plain text and the inside of an action by turns, less the spaces that `{{-` and `-}}` take."""
+    while "{{" in text:
+        plain, _, text = text.partition("{{")
+        action, closed, text = text.partition("}}")
+        if not closed:
+            raise ValueError("a {{ is never closed")
+        if re.match(r"-\s", action):
+            plain, action = plain.rstrip(), action[1:]
+        if re.search(r"\s-\Z", action):
+            action, text = action[:-1], text.lstrip()
+        yield from (plain, action)
+    yield text
 
 
 def _parse_action(text: str) -> _Action:
@@ -75,9 +95,9 @@ def _parse_action(text: str) -> _Action:
 
 
 def _render(parts: list[str | _Action], dot: Any, top: Any, steps: Iterator[int]) -> Iterator[str]:
-    if next(steps, None) is None:
-        raise ValueError("the template repeats too often")
-    for part in parts:
+    for part in parts or [""]:
+        if next(steps, None) is None:
+            raise ValueError("the template repeats too often")
         if isinstance(part, str):
             yield part
             continue

@@ -78,8 +78,8 @@ class RulesObject:
 
 
 def read_rules_object(obj: dict[str, Any]) -> RulesObject:
-    document = Document.of(obj, obj["metadata"]["name"])
     try:
+        document = Document.of(obj, obj["metadata"]["name"])
         return RulesObject(read_rules(document), tuple(document.warnings))
     except InputError as error:
         return RulesObject(None, error=str(error))
