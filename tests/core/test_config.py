@@ -59,7 +59,6 @@ RENAMED = (Offer.TIME_SLICING, "nvidia.com/gpu.shared", 4)
             + "  fractional: {resources: [{replicas: 5, devices: [1]}]}",
             [RENAMED, (Offer.FRACTIONAL, "nvidia.com/gpu", 5), (Offer.FRACTIONAL, "nvidia.com/gpu", 1)],
         ),
-        ("sharing: {mps: {resources: [{name: gpu, replicas: 2, memoryGB: 4}]}}", [WHOLE] * 3),
     ],
 )
 def test_what_a_config_offers(text, expected):
@@ -105,7 +104,6 @@ def test_what_has_no_effect_is_said():
         "extra",
         "flags.gdsEnabled",
         "flags.migStrategy",
-        "sharing.mps",
         "sharing.timeSlicing.resources[0].name",
     ]
 

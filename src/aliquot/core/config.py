@@ -10,6 +10,7 @@ import msgspec
 from aliquot.core.documents import Document, Location, Meaning, read_documents, suggestion
 from aliquot.core.errors import InputError
 from aliquot.core.gpunode import Offer
+from aliquot.core.mps import MOST_CLIENTS, Slices
 from aliquot.core.requests import GPUS
 
 CONFIG_LABEL = "nvidia.com/device-plugin.config"
@@ -32,12 +33,14 @@ class _Entry(_Section):
     rename: str = ""
     devices: Annotated[int, msgspec.Meta(ge=1)] | Literal["all"] | list[str] = "all"
     enforce: bool | None = None
-    memory_gb: Any = msgspec.field(default=None, name="memoryGB")
+    memory_gb: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = msgspec.field(
+        default=None, name="memoryGB"
+    )
 
 
 class _Block(_Section):
     rename_by_default: bool = False
-    fail_requests_greater_than_one: bool = False
+    fail_requests_greater_than_one: bool | None = None
     resources: list[_Entry] = []
 
 
@@ -99,6 +102,16 @@ class SharingRule:
     """How many GPUs, or which by index or UUID. None is all that no other rule takes."""
     enforce: bool = False
     one_per_container: bool = False
+    slices: tuple[Slices, ...] = ()
+    """Under MPS, where entries with `memoryGB` can give one GPU several resources."""
+
+    @property
+    def sized(self) -> bool:
+        return any(each.gib for each in self.slices)
+
+    @property
+    def resources(self) -> list[str]:
+        return [each.resource for each in self.slices] or [*filter(None, [self.resource])]
 
 
 @dataclass(frozen=True)
@@ -120,14 +133,14 @@ def read_config(document: Document) -> Config:
     _warn_of_idle_fields(document, file, ())
     if file.flags.mig_strategy != "none":
         document.warn(("flags", "migStrategy"), "not acted on: a GPU in MIG mode is not offered")
-    if file.sharing.mps is not None:
-        document.warn(("sharing", "mps"), "not acted on: GPUs are offered as if this block were absent")
     if file.sharing.fractional is None and document.node("sharing", "fractional"):
         file.sharing.fractional = _Block()
     rules = {
         **_read_block(document, file.sharing.time_slicing, Offer.TIME_SLICING),
         **_read_block(document, file.sharing.fractional, Offer.FRACTIONAL),
+        **_read_block(document, file.sharing.mps, Offer.MPS),
     }
+    _let_mps_win(document, rules)
     _check_together(document, rules)
     return Config(
         rules=tuple(rules.values()),
@@ -168,6 +181,11 @@ def _sentence(rule: SharingRule, alone: bool) -> str:
         return f"{which} is offered whole, as {rule.resource}."
     if rule.offer is Offer.FRACTIONAL:
         how = f"is shared by up to {rule.replicas} tenants, each held to its gpumem and gpucores"
+    elif rule.sized:
+        gib = rule.slices[0].gib
+        how = f"is shared by MPS as up to {rule.replicas} x {rule.resource}, each held to {gib} GiB"
+    elif rule.offer is Offer.MPS:
+        how = f"is shared by MPS as {rule.replicas} x {rule.resource}, each held to 1/{rule.replicas} of it"
     elif rule.enforce:
         how = f"is time-sliced into {rule.replicas} x {rule.resource}, each held to 1/{rule.replicas} of it"
     else:
@@ -186,9 +204,9 @@ def _warn_of_idle_fields(document: Document, section: _Section, at: Location) ->
 
 def _read_block(document: Document, block: _Block | None, offer: Offer) -> dict[Location, SharingRule]:
     at: Location = ("sharing", offer.value)
-    if block is None or (offer is Offer.TIME_SLICING and not document.value["sharing"][offer.value]):
+    if block is None or (offer is not Offer.FRACTIONAL and not document.value["sharing"][offer.value]):
         return {}
-    if not block.resources and offer is Offer.TIME_SLICING:
+    if not block.resources and offer is not Offer.FRACTIONAL:
         raise document.error(
             at, f"needs 'resources', a list of entries such as {{name: {GPUS}, replicas: 4}}"
         )
@@ -196,20 +214,24 @@ def _read_block(document: Document, block: _Block | None, offer: Offer) -> dict[
     for position, entry in enumerate(block.resources or [_Entry()]):
         here = (*at, "resources", position)
         name = _resource_name(document, entry.name, (*here, "name"))
+        if name.startswith(f"{_PREFIX}mig-") and offer is Offer.MPS:
+            raise document.error((*here, "name"), "MPS does not share MIG devices: use timeSlicing for them")
         if name.startswith(f"{_PREFIX}mig-"):
             document.warn((*here, "name"), "not acted on: MIG devices are not offered")
         elif name != GPUS:
             hint = f"write {GPUS}, and use 'rename' to offer it under another name"
             raise document.error((*here, "name"), f"there is no resource {name!r} to share: {hint}")
         else:
-            _warn_of_idle_fields(document, entry, here)
             rules[here] = _read_entry(document, block, entry, offer, here)
     return rules
 
 
 def _read_entry(document: Document, block: _Block, entry: _Entry, offer: Offer, at: Location) -> SharingRule:
     devices = _read_devices(document, entry, (*at, "devices"))
-    only_one = block.fail_requests_greater_than_one
+    given = block.fail_requests_greater_than_one
+    only_one = offer is Offer.MPS if given is None else given
+    if entry.memory_gb and offer is not Offer.MPS:
+        document.warn((*at, "memoryGB"), "not acted on: it belongs to sharing.mps")
     if offer is Offer.FRACTIONAL:
         if entry.rename or block.rename_by_default:
             where = (*at, "rename") if entry.rename else (*at[:2], "renameByDefault")
@@ -222,12 +244,19 @@ def _read_entry(document: Document, block: _Block, entry: _Entry, offer: Offer, 
     resource = f"{GPUS}.shared" if block.rename_by_default and entry.replicas > 1 else GPUS
     if entry.rename:
         resource = _resource_name(document, entry.rename, (*at, "rename"))
-    if entry.replicas == 1:
+    if entry.replicas == 1 and not (offer is Offer.MPS and entry.memory_gb):
         return SharingRule(Offer.WHOLE, resource, devices=devices)
     if devices is not None and resource == GPUS:
         problem = f"whole GPUs and replicas are both {GPUS}, so a pod cannot choose: set 'rename'"
         document.warn((*at, "devices"), problem)
-    return SharingRule(offer, resource, entry.replicas, devices, bool(entry.enforce), only_one)
+    if offer is not Offer.MPS:
+        return SharingRule(offer, resource, entry.replicas, devices, bool(entry.enforce), only_one)
+    if entry.enforce is False:
+        raise document.error((*at, "enforce"), "MPS slices always hold: use timeSlicing instead")
+    if entry.replicas > MOST_CLIENTS:
+        raise document.error((*at, "replicas"), f"MPS serves {MOST_CLIENTS} clients on a GPU: write no more")
+    slices = Slices(resource, entry.replicas, entry.memory_gb)
+    return SharingRule(offer, resource, entry.replicas, devices, True, only_one, (slices,))
 
 
 def _resource_name(document: Document, text: str, at: Location) -> str:
@@ -258,18 +287,38 @@ def _read_devices(document: Document, entry: _Entry, at: Location) -> int | tupl
     return tuple(dict.fromkeys(devices))
 
 
+def _let_mps_win(document: Document, rules: dict[Location, SharingRule]) -> None:
+    """As in NVIDIA's plugin, where both blocks would take every GPU."""
+    if any(rule.offer is Offer.MPS and rule.devices is None for rule in rules.values()):
+        for at, rule in list(rules.items()):
+            if rule.offer is Offer.TIME_SLICING and rule.devices is None:
+                document.warn(at, "not acted on: sharing.mps takes these GPUs")
+                del rules[at]
+
+
+def _check_mps_names(document: Document, rules: dict[Location, SharingRule]) -> None:
+    """A pod must get the same kind of thing whichever of a resource's devices the kubelet picks."""
+    kinds: dict[str, list[int | None]] = {}
+    for at, rule in rules.items():
+        kind = [each.gib for each in rule.slices]
+        if kinds.setdefault(rule.resource, kind) != kind:
+            problem = f"an earlier entry offers {rule.resource} in another way or size"
+            raise document.error(at, f"{problem}: set 'rename' on one of them")
+
+
 def _check_together(document: Document, rules: dict[Location, SharingRule]) -> None:
     fractional = any(rule.offer is Offer.FRACTIONAL for rule in rules.values())
     taken: set[int | str | None] = set()
+    sized: set[int | str | None] = set()
     enforced: dict[str, bool] = {}
     for at, rule in rules.items():
         claimed = (
             {None} if rule.devices is None else set() if isinstance(rule.devices, int) else {*rule.devices}
         )
-        if twice := claimed & taken:
+        if twice := claimed & (taken if rule.sized else taken | sized):
             which = "every GPU" if None in twice else f"GPU {twice.pop()}"
             raise document.error(at, f"an earlier entry already takes {which}: give each its own 'devices'")
-        taken |= claimed
+        (sized if rule.sized else taken).update(claimed)
         if fractional and rule.offer is not Offer.FRACTIONAL and rule.resource == GPUS:
             raise document.error(at, f"fractional sharing already uses {GPUS} on this node: set 'rename'")
         if (
@@ -277,3 +326,4 @@ def _check_together(document: Document, rules: dict[Location, SharingRule]) -> N
             and enforced.setdefault(rule.resource, rule.enforce) != rule.enforce
         ):
             raise document.error(at, f"{rule.resource} is both enforced and not: set 'rename' on one entry")
+    _check_mps_names(document, rules)

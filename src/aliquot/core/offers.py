@@ -3,11 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import comb
 
 from aliquot.core.config import Config, SharingRule
 from aliquot.core.gpunode import Offer
 from aliquot.core.gpus import GPU, Link
+from aliquot.core.mps import Slices, fit_slices
+from aliquot.core.requests import GPUS
 
 REPLICA_MARK = "::"
 _MOST_SETS_TRIED = 2000
@@ -22,21 +25,35 @@ def assign_rules(config: Config, gpus: Sequence[GPU]) -> tuple[dict[str, Sharing
     warnings = []
     # Named GPUs go first, then counted ones, then the rest, in whatever order the entries stand.
     for rule in sorted(config.rules, key=lambda rule: (rule.devices is None, isinstance(rule.devices, int))):
+        # Slices with a size of their own can share a GPU.
+        beside = [gpu for gpu in gpus if rule.sized and gpu.uuid in assigned and assigned[gpu.uuid].sized]
+        candidates = sorted([*free, *beside], key=lambda gpu: gpu.index)
         if isinstance(rule.devices, tuple):
-            chosen = [gpu for gpu in free if gpu.index in rule.devices or gpu.uuid in rule.devices]
+            chosen = [gpu for gpu in candidates if gpu.index in rule.devices or gpu.uuid in rule.devices]
             found = {name for gpu in chosen for name in (gpu.index, gpu.uuid)}
             absent = [device for device in rule.devices if device not in found]
             warnings += [f"devices: this node has no GPU {device} to share" for device in absent]
         else:
-            chosen = free[: rule.devices]
+            chosen = candidates[: rule.devices]
             if len(chosen) < (rule.devices or 0):
                 warnings.append(f"devices: {rule.devices} GPUs are asked for and {len(chosen)} are there")
-        assigned |= {gpu.uuid: rule for gpu in chosen}
+        for gpu in chosen:
+            earlier = assigned[gpu.uuid].slices if gpu in beside else ()
+            assigned[gpu.uuid] = replace(rule, slices=earlier + rule.slices)
         free = [gpu for gpu in free if gpu not in chosen]
     # A resource name is served in one way, so beside fractional GPUs the rest get one tenant each.
     fractional = any(rule.offer is Offer.FRACTIONAL for rule in config.rules)
     rest = SharingRule(Offer.FRACTIONAL, enforce=True) if fractional else SharingRule(Offer.WHOLE)
-    return assigned | {gpu.uuid: rest for gpu in free}, warnings
+    if any(rule.offer is Offer.MPS and rule.resource == GPUS for rule in config.rules):
+        rest = SharingRule(Offer.MPS, enforce=True, slices=(Slices(GPUS, 1),))
+    assigned |= {gpu.uuid: rest for gpu in free}
+    for gpu in gpus:
+        if (rule := assigned[gpu.uuid]).offer is Offer.MPS:
+            slices, left_out = fit_slices(gpu, rule.slices)
+            resource, replicas = slices[0].resource if slices else "", sum(each.count for each in slices)
+            assigned[gpu.uuid] = replace(rule, resource=resource, replicas=replicas, slices=slices)
+            warnings += left_out
+    return assigned, warnings
 
 
 def device_ids(uuid: str, rule: SharingRule) -> list[str]:
@@ -44,6 +61,12 @@ def device_ids(uuid: str, rule: SharingRule) -> list[str]:
     if rule.offer is Offer.WHOLE:
         return [uuid]
     return [f"{uuid}{REPLICA_MARK}{replica}" for replica in range(rule.replicas)]
+
+
+def slice_ids(uuid: str, slices: Slices) -> list[str]:
+    """Nebuly's have the size in them."""
+    stem = f"{uuid}{REPLICA_MARK}{slices.gib}" if slices.gib else uuid
+    return [f"{stem}{REPLICA_MARK}{replica}" for replica in range(slices.count)]
 
 
 def gpu_of(device_id: str) -> str:

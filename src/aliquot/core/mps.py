@@ -1,0 +1,87 @@
+"""Sharing by MPS: the slices that a card can hold, and what tells a client of its own."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from aliquot.core.gpus import GPU
+from aliquot.core.quantities import GIB, MIB
+from aliquot.core.shares import Priority, Share
+
+SERVER_MIB = 128
+"""Set aside on each card for the MPS server, which takes 28 on an RTX 3060 and more on larger cards."""
+MOST_CLIENTS = 48
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+
+_VOLTA = (7, 0)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Equal parts of one card, offered under one name."""
+
+    resource: str
+    count: int
+    gib: int | None = None
+    """Nebuly's `memoryGB`. Without it they divide the card's memory and threads evenly."""
+    memory_mib: int = 0
+    """Each one's limit, once they are fitted to a card. 0 where the card has no memory of its own."""
+
+    def percent(self, held: int) -> int:
+        """The part of the card's threads that so many of them give. 0 is no limit."""
+        return 0 if self.gib else 100 * held // self.count
+
+
+def obstacle(gpu: GPU) -> str | None:
+    if gpu.compute_capability < _VOLTA:
+        return "MPS can hold a client to its share only on Volta and later"
+    return None
+
+
+def fit_slices(gpu: GPU, asked: Iterable[Slices]) -> tuple[tuple[Slices, ...], list[str]]:
+    """Those that the card holds, largest first whatever the config's order, and a warning for the rest."""
+    if problem := obstacle(gpu):
+        return (), [f"GPU {gpu.index} is not offered: {problem}"]
+    counts: Counter[tuple[int, str]] = Counter()
+    for each in asked:
+        counts[each.gib or 0, each.resource] += each.count
+    # Cards go by their size in whole GiB, and two halves of that should fit.
+    nominal = math.ceil(gpu.memory / GIB) if gpu.memory else None
+    fitted: list[Slices] = []
+    warnings = []
+    for (gib, resource), count in sorted(counts.items(), key=lambda item: (-item[0][0], item[0][1])):
+        left = (nominal or 0) - sum((each.gib or 0) * each.count for each in fitted)
+        places = MOST_CLIENTS - sum(each.count for each in fitted)
+        fitting = min(count, places, left // gib if gib and nominal else count)
+        if fitting < count:
+            why = f"MPS serves {MOST_CLIENTS} clients" if fitting == places else f"it has {nominal} GiB"
+            warnings.append(f"GPU {gpu.index} offers {fitting} of {count} x {resource}: {why} in all")
+        fitted += [Slices(resource, fitting, gib or None)] if fitting else []
+    return tuple(replace(each, memory_mib=_limit(gpu, each, fitted)) for each in fitted), warnings
+
+
+def _limit(gpu: GPU, slices: Slices, together: list[Slices]) -> int:
+    """Slices that fill a card give up, in proportion, what the driver and the server take."""
+    asked = (slices.gib or 0) * 1024
+    if gpu.usable_memory is None:
+        return asked
+    room = gpu.usable_memory // MIB - SERVER_MIB
+    if not asked:
+        return room // slices.count
+    return min(asked, asked * room // sum((each.gib or 0) * 1024 * each.count for each in together))
+
+
+def client_variables(shares: Mapping[str, Share], pipe_folder: str) -> dict[str, str]:
+    """`shares` are in the order in which the client sees its GPUs, and it numbers them so itself."""
+    limits = [
+        f"{ordinal}={share.memory // MIB}M" for ordinal, share in enumerate(shares.values()) if share.memory
+    ]
+    variables = {PIPE_VARIABLE: pipe_folder}
+    if limits:
+        variables["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
+    # One figure serves all of a client's GPUs.
+    if (percent := min(share.compute or 100 for share in shares.values())) < 100:
+        variables["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
+    urgent = all(share.priority is Priority.HIGH for share in shares.values())
+    return variables | {"CUDA_MPS_CLIENT_PRIORITY": "0" if urgent else "1"}
