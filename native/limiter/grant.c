@@ -55,7 +55,7 @@ static bool read_priority(const char *text, enum aq_priority *out) {
 /* `word` is the first of its line, and `rest` is where strtok_r goes on. */
 static const char *parse_line(char *word, char **rest, struct aq_grant *grant) {
     const char *uuid = value_of(word, "gpu"), *first = word, *value;
-    int64_t memory = 0, percent = 0, burst = 0;
+    int64_t memory = 0, percent = 0, burst = 0, mps = 0;
     enum aq_priority priority = AQ_PRIORITY_NORMAL;
     for (; word; word = strtok_r(NULL, SPACES, rest)) {
         if (!is_key_and_value(word)) return "a word is not key=value, with the key in lower case";
@@ -64,6 +64,7 @@ static const char *parse_line(char *word, char **rest, struct aq_grant *grant) {
         bool sound = (value = value_of(word, "memory"))     ? read_number(value, INT64_MAX, &memory)
                      : (value = value_of(word, "compute"))  ? read_number(value, 100, &percent)
                      : (value = value_of(word, "burst"))    ? read_number(value, 1, &burst)
+                     : (value = value_of(word, "mps"))      ? read_number(value, 1, &mps)
                      : (value = value_of(word, "priority")) ? read_priority(value, &priority)
                                                             : true;
         if (!sound) return "a share is malformed";
@@ -74,7 +75,7 @@ static const char *parse_line(char *word, char **rest, struct aq_grant *grant) {
     if (grant->gpu_count == AQ_MAX_GPUS) return "it names too many GPUs";
     if (!copy_name(uuid, grant->gpus[grant->gpu_count].uuid, AQ_UUID_SIZE)) return "a GPU's UUID is malformed";
     int cap = burst || percent == 100 ? 0 : (int)percent;
-    grant->gpus[grant->gpu_count++].share = (struct aq_share){memory, (int)percent, cap, priority};
+    grant->gpus[grant->gpu_count++].share = (struct aq_share){memory, (int)percent, cap, priority, (int)mps};
     return NULL;
 }
 

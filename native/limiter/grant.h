@@ -13,6 +13,7 @@ struct aq_share {
     int percent;    /* of GPU time; 0 for none given */
     int cap;        /* percent that may never be exceeded; 0 for none */
     enum aq_priority priority;
+    int mps; /* 1 if compute and priority are left to MPS */
 };
 
 struct aq_grant {

@@ -5,6 +5,7 @@
 
 #include "compute/gate.h"
 #include "memory/measure.h"
+#include "mps.h"
 #include "views.h"
 
 /* A new neighbour needs longer than this to create its context, so it is seen before it launches. */
@@ -86,6 +87,7 @@ static bool adopt_devices(void) {
         struct aq_gpu *gpu = aq_devices[device] = aq_open_gpu(text, device);
         if (!gpu || !(gpu->gate = gpu->gate ?: aq_gate_create(gpu))) return false;
         gpu->device = device;
+        if (gpu->under_mps && !aq_mps_serves(device)) aq_do_without_mps(gpu);
     }
     aq_device_count = count;
     pthread_atfork(NULL, NULL, pass_through_in_child);

@@ -69,6 +69,7 @@ enum aq_standing aq_standing(void) {
 }
 
 const struct aq_grant *aq_grant(void) { return &grant; }
+const char *aq_tenant_folder(void) { return folder; }
 
 static bool adopt_share(struct aq_gpu *gpu, const struct aq_grant *source) {
     int place = aq_find_granted(source, gpu->uuid);
@@ -77,6 +78,8 @@ static bool adopt_share(struct aq_gpu *gpu, const struct aq_grant *source) {
         return false;
     }
     struct aq_share share = place < 0 ? (struct aq_share){0} : source->gpus[place].share;
+    bool under_mps = share.mps && !gpu->mps_absent;
+    if (under_mps) share.percent = share.cap = 0;
     const char *unreadable = aq_lower_by_environment(&share, gpu->index, standing == AQ_GRANTED);
     if (unreadable) {
         aq_notice("refusing the GPU, because %s cannot be read: give memory as 4096m or 4g, others as whole numbers",
@@ -87,6 +90,7 @@ static bool adopt_share(struct aq_gpu *gpu, const struct aq_grant *source) {
     gpu->percent = share.percent;
     gpu->cap = share.cap;
     gpu->priority = (int)share.priority;
+    gpu->under_mps = under_mps;
     return true;
 }
 
@@ -150,6 +154,12 @@ struct aq_gpu *aq_open_gpu(const char *uuid, int index) {
     struct aq_gpu *gpu = place < AQ_MAX_GPUS && opened[place] ? &opened[place]->gpu : NULL;
     unlock_opening();
     return gpu;
+}
+
+void aq_do_without_mps(struct aq_gpu *gpu) {
+    aq_notice("no MPS control daemon answers, so this process takes turns on %s instead", gpu->uuid);
+    gpu->mps_absent = true;
+    adopt_share(gpu, &grant);
 }
 
 void aq_refresh_share(struct aq_gpu *gpu) {

@@ -15,6 +15,8 @@ struct aq_gpu {
     /* The share. It changes when the grant file does. */
     _Atomic int64_t memory_limit;
     _Atomic int percent, cap, priority;
+    atomic_bool under_mps; /* then it takes no turns, which would spoil the overlap */
+    atomic_bool mps_absent;
 
     /* Set by cuInit. */
     CUdevice device;
@@ -33,6 +35,10 @@ enum aq_standing {
 enum aq_standing aq_standing(void);
 /* The grant as it stood at first use. Its GPUs never change. */
 const struct aq_grant *aq_grant(void);
+/* Where the grant lies, and what goes with it. */
+const char *aq_tenant_folder(void);
+/* Hands the share back to the gate, for a process that was meant to be MPS's client and is not. */
+void aq_do_without_mps(struct aq_gpu *gpu);
 /* Opens the GPU's usage record on first use. NULL, after one line that says why, if it cannot. */
 struct aq_gpu *aq_open_gpu(const char *uuid, int index);
 /* Takes up a changed grant file, and mends the record's head if something has overwritten it. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "mps.h"
 #include "process.h"
 
 #define VISIBLE_VARIABLE "CUDA_VISIBLE_DEVICES"
@@ -38,6 +39,7 @@ CUresult aq_init_with_granted_gpus(AQ_REAL(cuInit) real, unsigned flags) {
     char list[AQ_MAX_GPUS * AQ_UUID_SIZE] = "";
     const char *asked = getenv(VISIBLE_VARIABLE);
     list_visible_gpus(asked, list);
+    aq_prepare_mps_client(list, aq_tenant_folder());
     if (asked && strcmp(asked, list) == 0) return real(flags);
 
     char *original = asked ? strdup(asked) : NULL;

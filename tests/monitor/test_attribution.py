@@ -61,3 +61,14 @@ def test_a_strangers_work_is_not_put_on_an_idle_tenant():
 
 def test_a_record_cannot_hide_memory():
     assert one_round(Attribution(), 0, [claim(1, FREE, 0, memory=1)]).tenants[0].memory == 100
+
+
+@pytest.mark.parametrize(("tenants", "expected"), [(1, [0.8]), (2, [None, None])])
+def test_the_mps_servers_time_is_a_lone_clients_and_otherwise_unknown(tenants, expected):
+    attribution, claims = Attribution(), [claim(pid + 1, Share(mps=True), 0) for pid in range(tenants)]
+    processes = tuple(GPUProcess(pid, 100) for pid in [*range(1, tenants + 1), 9])
+    sample = Sample({Sensor.BUSY_PERCENT: 80}, None, processes, {9: 80}, mps_servers=frozenset([9]))
+    for now in (0, 1):
+        (use,) = attribution.next_round(now, [CARD], {CARD.uuid: sample}, {CARD.uuid: claims}, str)
+    assert [tenant.busy for tenant in use.tenants] == expected
+    assert use.strangers == []

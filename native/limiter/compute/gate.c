@@ -224,7 +224,7 @@ static void charge_leftovers(struct aq_gate *gate, int64_t idle_since) {
 }
 
 void aq_gate_review(struct aq_gate *gate) {
-    unsigned present = aq_scan_neighbours(&gate->neighbours, gate->gpu->directory, gate->id);
+    unsigned present = gate->gpu->under_mps ? 0 : aq_scan_neighbours(&gate->neighbours, gate->gpu->directory, gate->id);
     unsigned own = 1u << gate->gpu->priority;
     pthread_mutex_lock(&gate->lock);
     if (!gate->stopped) {

@@ -20,6 +20,7 @@ from aliquot.limiter.state import StateDirectory
     default="normal",
     help="Lower tenants yield whenever a higher one has work.",
 )
+@click.option("--mps", is_flag=True, help="Run beside other tenants under NVIDIA's MPS, and not in turns.")
 @click.option("--gpu", metavar="INDEX|UUID", help="The GPU to use. By default, the least busy one with room.")
 @click.option("--name", help="What to call the tenant. By default, the program's name.")
 @click.argument("program", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -28,6 +29,7 @@ def command(
     compute: str | None,
     burst: bool,
     priority: str,
+    mps: bool,
     gpu: str | None,
     name: str | None,
     program: tuple[str, ...],
@@ -44,6 +46,7 @@ def command(
         burst=burst,
         priority=Priority(priority),
         gpu=gpu,
+        mps=mps,
     )
     state = StateDirectory()
     booking = book(request, state)

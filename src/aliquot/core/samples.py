@@ -41,6 +41,8 @@ class Sample:
     """By PID, a rough weight of each process's work since the sample before. None if unknown."""
     problem: str = ""
     """Why the GPU could not be read."""
+    mps_servers: frozenset[int] = frozenset()
+    """Those of the processes' PIDs that are MPS servers."""
 
     @property
     def busy(self) -> float | None:

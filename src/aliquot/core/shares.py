@@ -23,6 +23,8 @@ class Share:
     burst: bool = False
     """Whether `compute` is a guarantee that may be exceeded while the GPU is idle, and not a cap."""
     priority: Priority = Priority.NORMAL
+    mps: bool = False
+    """Whether compute and priority are left to MPS. Then `compute` is a percent of the GPU's threads."""
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,7 @@ class Grant:
     """What people call the tenant. Any text."""
     shares: dict[str, Share]
     """By GPU UUID, in the order in which the tenant sees the GPUs."""
+
+    @property
+    def mps(self) -> bool:
+        return any(share.mps for share in self.shares.values())

@@ -158,12 +158,13 @@ class NVML:
             return _memory(self.handle(uuid))
 
     def processes(self, uuid: str) -> list[GPUProcess]:
-        """Compute and graphics processes, each once."""
+        """Compute and graphics processes and MPS clients, each once."""
         with translated(f"list the processes on {uuid}"):
             handle = self.handle(uuid)
             graphics = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
             compute = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-        by_pid = {process.pid: process.usedGpuMemory for process in [*graphics, *compute]}
+            clients = optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+        by_pid = {process.pid: process.usedGpuMemory for process in [*clients, *graphics, *compute]}
         return [GPUProcess(pid, memory) for pid, memory in by_pid.items()]
 
     def links(self, gpus: Iterable[GPU]) -> dict[frozenset[str], Link]:

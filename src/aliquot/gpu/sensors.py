@@ -9,6 +9,7 @@ import pynvml
 
 from aliquot.core.quantities import KIB, MIB
 from aliquot.core.samples import Sample, Sensor
+from aliquot.gpu.mps import is_server
 from aliquot.gpu.nvml import NVML, NVMLError, translated
 
 _ALL_LINKS = 0xFFFFFFFF
@@ -160,5 +161,6 @@ def take_samples(nvml: NVML, uuids: Iterable[str]) -> dict[str, Sample]:
             samples[uuid] = Sample(problem=str(error))
             continue
         activity = samplers[uuid].activity([process.pid for process in processes])
-        samples[uuid] = Sample(samplers[uuid].sensors(), memory, tuple(processes), activity)
+        servers = frozenset(process.pid for process in processes if is_server(process))
+        samples[uuid] = Sample(samplers[uuid].sensors(), memory, tuple(processes), activity, "", servers)
     return samples

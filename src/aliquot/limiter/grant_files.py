@@ -17,7 +17,7 @@ _LONGEST_NAME = 400
 _TENANT = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,198}")
 _UUID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,46}")
 _WORD = re.compile(r"([a-z][a-z0-9_-]*)=([!-~]*)")
-_MOST = {"memory": 10**18 - 1, "compute": 100, "burst": 1}
+_MOST = {"memory": 10**18 - 1, "compute": 100, "burst": 1, "mps": 1}
 
 
 def check_tenant_id(tenant: str) -> str:
@@ -51,7 +51,7 @@ def format_grant(grant: Grant) -> str:
     ]
     lines += [
         f"gpu={uuid} memory={share.memory or 0} compute={share.compute or 0} "
-        f"burst={share.burst:d} priority={share.priority}"
+        f"burst={share.burst:d} priority={share.priority}{' mps=1' * share.mps}"
         for uuid, share in grant.shares.items()
     ]
     return "\n".join(lines) + "\n"
@@ -96,5 +96,6 @@ def _share(pairs: list[tuple[str, str]]) -> Share:
         if key == "priority" and value not in tuple(Priority):
             raise InputError(f"priority={value[:60]} in a grant file is not one of {', '.join(Priority)}")
     given = dict(pairs)
-    memory, compute, burst = (int(given.get(key, 0)) for key in _MOST)
-    return Share(memory or None, compute or None, bool(burst), Priority(given.get("priority", "normal")))
+    memory, compute, burst, mps = (int(given.get(key, 0)) for key in _MOST)
+    priority = Priority(given.get("priority", "normal"))
+    return Share(memory or None, compute or None, bool(burst), priority, bool(mps))

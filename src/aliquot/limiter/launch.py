@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from aliquot.core import mps
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.gpus import GPU
 from aliquot.core.libraries import LIMITER
 from aliquot.core.quantities import MIB, MemorySize
 from aliquot.core.shares import Grant, Priority, Share
+from aliquot.gpu.mps import is_server
 from aliquot.gpu.nvml import NVML, NoDriverError
-from aliquot.limiter import records, room
+from aliquot.limiter import mps_keeper, records, room
 from aliquot.limiter.state import RUN_PREFIX, StateDirectory
 
 _BOOKING_PATIENCE = 10.0
@@ -31,6 +33,7 @@ class Request:
     burst: bool = False
     priority: Priority = Priority.NORMAL
     gpu: str | None = None
+    mps: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,26 @@ def _candidates(gpus: list[GPU], wanted: str | None) -> list[GPU]:
     return whole
 
 
-def _room_on(nvml: NVML, gpu: GPU, state: StateDirectory) -> room.Room:
+def _served_by_mps(gpus: list[GPU]) -> list[GPU]:
+    if not (served := [gpu for gpu in gpus if not mps.obstacle(gpu)]):
+        raise AliquotError(f"{mps.obstacle(gpus[0])}: drop --mps")
+    return served
+
+
+def _room_on(nvml: NVML, gpu: GPU, state: StateDirectory, with_mps: bool) -> room.Room:
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     tenants = state.tenants()
     # The driver's own few MiB belong to no process, and would keep four quarters from fitting.
-    used = sum(process.memory or 0 for process in nvml.processes(gpu.uuid))
+    processes = nvml.processes(gpu.uuid)
+    used = sum(process.memory or 0 for process in processes)
     if (card := nvml.memory(gpu.uuid)) and card.used > used + 64 * MIB:
         used = card.used
-    return room.room_on(gpu, gpu.usable_memory or host_memory, used, tenants)
+    capacity = gpu.usable_memory or host_memory
+    if with_mps:
+        # The server's room is set aside whether or not it has started.
+        capacity -= mps.SERVER_MIB * MIB
+        used -= sum(process.memory or 0 for process in processes if is_server(process))
+    return room.room_on(gpu, capacity, used, tenants)
 
 
 @contextmanager
@@ -124,18 +139,23 @@ def book(request: Request, state: StateDirectory) -> Booking:
         raise InputError(
             f"the loader cannot preload from {state.path}: give ALIQUOT_STATE_DIR no space or colon"
         )
+    if request.mps and request.burst:
+        raise InputError("MPS can cap a tenant and cannot guarantee it time: drop --burst or --mps")
     with open_driver() as nvml:
         gpus = _candidates(nvml.gpus(), request.gpu)
+        gpus = _served_by_mps(gpus) if request.mps else gpus
         with _one_booking_at_a_time(state):
             _remove_ended_tenants(state)
-            chosen = room.choose(
-                [_room_on(nvml, gpu, state) for gpu in gpus], request.memory, request.compute
-            )
+            rooms = [_room_on(nvml, gpu, state, request.mps) for gpu in gpus]
+            chosen = room.choose(rooms, request.memory, request.compute, request.mps)
             state.refuse_newer_tenants(chosen.gpu.uuid)
             memory = max(request.memory.on_card(chosen.capacity), MIB) if request.memory else None
-            share = Share(memory, request.compute, request.burst, request.priority)
+            share = Share(memory, request.compute, request.burst, request.priority, request.mps)
             grant = Grant(RUN_PREFIX + os.urandom(6).hex(), request.name, {chosen.gpu.uuid: share})
+            pipes = mps_keeper.find_or_start(state, chosen.gpu.uuid) if request.mps else None
             state.create_tenant(grant)
+            if pipes:
+                (state.tenant_folder(grant.tenant) / mps_keeper.LINK).symlink_to(pipes)
             (state.tenant_folder(grant.tenant) / LIMITER.name).symlink_to(LIMITER)
             lease = records.hold_open(state.record_path(grant.tenant, chosen.gpu.uuid))
     os.set_inheritable(lease, True)
@@ -151,9 +171,12 @@ def tenant_environment(booking: Booking, state: StateDirectory, base: Mapping[st
     grant = booking.grant
     ceiling = {"CUDA_DEVICE_MEMORY_LIMIT": str(booking.ceiling)} if booking.ceiling else {}
     preload = [str(state.tenant_folder(grant.tenant) / LIMITER.name), *filter(None, [base.get("LD_PRELOAD")])]
+    link = state.tenant_folder(grant.tenant) / mps_keeper.LINK
+    client = mps.client_variables(grant.shares, str(link.readlink())) if grant.mps else {}
     return {
         **ceiling,
         **base,
+        **client,
         "LD_PRELOAD": ":".join(preload),
         # The limiter counts these within the grant. UUIDs would break vLLM, which expects numbers.
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(grant.shares)))),

@@ -19,9 +19,12 @@ class Room:
     """Bytes that no share has booked, whoever may be using them."""
     compute: int
     tenants: tuple[str, ...]
+    mps: bool | None = None
+    """Whether its tenants are MPS's clients or take turns. Neither way holds beside the other."""
 
     def describe(self) -> str:
         beside = f", beside {', '.join(map(repr, self.tenants))}" if self.tenants else ""
+        beside += " under MPS" if self.mps else ""
         return (
             f"GPU {self.gpu.index} ({self.gpu.name}) has {format_memory(self.memory)} "
             f"and {self.compute}% compute free{beside}"
@@ -46,6 +49,7 @@ def room_on(gpu: GPU, capacity: int, used_on_card: int, tenants: Iterable[Tenant
         unbooked,
         max(100 - compute, 0),
         tuple(tenant.grant.name for tenant in here),
+        any(tenant.grant.shares[gpu.uuid].mps for tenant in here) if here else None,
     )
 
 
@@ -65,12 +69,19 @@ def find_gpu(gpus: Sequence[GPU], wanted: str) -> GPU:
     return matches[0]
 
 
-def choose(rooms: Sequence[Room], memory: MemorySize | None, compute: int | None) -> Room:
+def choose(rooms: Sequence[Room], memory: MemorySize | None, compute: int | None, mps: bool = False) -> Room:
     """The least busy GPU that fits, since on one machine nothing is gained by crowding."""
+    if all(room.mps is (not mps) for room in rooms):
+        listing = "".join(f"\n  {room.describe()}" for room in rooms)
+        raise AliquotError(
+            f"tenants with and without --mps cannot share a GPU:{listing}\n"
+            f"{'Drop' if mps else 'Add'} --mps, or wait for them to end."
+        )
     fitting = [
         room
         for room in rooms
         if (memory.on_card(room.capacity) if memory else 1) <= room.memory and (compute or 0) <= room.compute
+        if room.mps in (None, mps)
     ]
     if not fitting:
         asked = [format_memory(memory.on_card(rooms[0].capacity))] if memory else []

@@ -55,6 +55,14 @@ def _divide(busy: float | None, parties: Sequence[_Party], weighed: bool) -> lis
     return [party.timed + per_weight * party.weight * (party in takers) for party in parties]
 
 
+def _credit_mps_clients(parts: list[float | None], clients: Sequence[int], servers: Sequence[int]) -> None:
+    """NVML books their work to the server, and it overlaps, so only a lone tenant's time is known."""
+    together = [parts[place] for place in (*clients, *servers)]
+    for place in clients:
+        known = len(clients) == 1 and None not in together
+        parts[place] = sum(part or 0 for part in together) if known else None
+
+
 def _memory_of(claim: Claim, processes: Iterable[GPUProcess]) -> int:
     """A tenant writes its own record, so the driver's figure wins where that is higher."""
     measured = sum(process.memory or 0 for process in processes)
@@ -104,8 +112,11 @@ class Attribution:
 
         owned = [[process for process in sample.processes if process.pid in claim.pids] for claim in claims]
         claimed = {pid for claim in claims for pid in claim.pids}
+        servers = sample.mps_servers if any(claim.share.mps for claim in claims) else frozenset()
         others = [
-            (process, name_of(process.pid)) for process in sample.processes if process.pid not in claimed
+            (process, None if process.pid in servers else name_of(process.pid))
+            for process in sample.processes
+            if process.pid not in claimed
         ]
         parties = [
             _Party(
@@ -118,7 +129,11 @@ class Attribution:
         ]
         parties += [_Party(0, weight([process])) for process, _ in others]
         weighed = sample.activity is not None or sum(bool(party.weight) for party in parties) < 2
-        parts = _divide(sample.busy, parties, weighed) if seconds else [None] * len(parties)
+        unknown: list[float | None] = [None] * len(parties)
+        parts = _divide(sample.busy, parties, weighed) if seconds else unknown
+        clients = [place for place, claim in enumerate(claims) if claim.share.mps and owned[place]]
+        serving = [len(claims) + place for place, (process, _) in enumerate(others) if process.pid in servers]
+        _credit_mps_clients(parts, clients, serving)
 
         use = GPUUse(
             gpu=gpu, problem=sample.problem, memory=sample.memory, busy=sample.busy, sensors=sample.sensors
@@ -163,7 +178,7 @@ def _tenant_use(
         pids=[process.pid for process in processes],
         memory=_memory_of(claim, processes),
         busy=busy,
-        gpu_seconds=untimed + (usage.gpu_seconds if usage else 0),
+        gpu_seconds=None if claim.share.mps else untimed + (usage.gpu_seconds if usage else 0),
         gate_seconds=usage.gate_seconds if usage else None,
         refusals=usage.refusals if usage else None,
         seconds_since_launch=usage.seconds_since_launch if usage else None,

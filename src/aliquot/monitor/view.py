@@ -69,6 +69,8 @@ def _tenant_rows(page: _Page, use: GPUUse, tenant: TenantUse) -> Iterator[Text]:
         page.bar(tenant.busy, (share.compute or 100) / 100, "cyan"),
         _percent(tenant.busy) + granted_time,
     )
+    if share.mps:
+        notes.append("under MPS")
     if share.priority is not Priority.NORMAL:
         notes.append(f"{share.priority} priority")
     if tenant.refusals:

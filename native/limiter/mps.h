@@ -1,0 +1,9 @@
+/* Tenants whose compute is left to MPS. */
+#pragma once
+
+#include "tenant.h"
+
+/* Sets MPS's variables from the grant, for a process that is about to see `visible`: UUIDs, with commas. */
+void aq_prepare_mps_client(const char *visible, const char *tenant_folder);
+/* CUDA runs a process on its own, and says nothing, if no control daemon answers. */
+bool aq_mps_serves(CUdevice device);
