@@ -115,6 +115,10 @@ void aq_close_segment(struct aq_lane *lane) {
         return;
     }
     segment->closed_at = aq_now() - RECORDING_TIME;
+    /* A launch that was slow because the driver's queue was full starved nothing. Taking that wait off a
+     * first timing would leave nothing of it, and no timing beside a neighbour could prove that wrong. */
+    if (segment->unknown && aq_cuda.cuEventQuery(segment->start) == CUDA_ERROR_NOT_READY)
+        segment->opened_at = segment->closed_at;
     *(lane->oldest ? &lane->newest->next : &lane->oldest) = segment;
     lane->newest = segment;
     lane->open = NULL;
