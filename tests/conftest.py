@@ -1,8 +1,21 @@
 import itertools
+import signal
 
 import pytest
 
 from aliquot.sim.node import SimulatedNode
+
+
+def pytest_configure():
+    """A shell's `&` and nohup ignore these, and so would the programs to which tests send them."""
+    defaults = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGQUIT: signal.SIG_DFL,
+        signal.SIGHUP: signal.SIG_DFL,
+    }
+    for number, handler in defaults.items():
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 @pytest.fixture
