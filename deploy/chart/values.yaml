@@ -18,7 +18,7 @@ logLevel: info
 # true, false, or auto to ask the cluster.
 openshift: auto
 
-# How every GPU is offered: whole, timeSlicing or fractional. For more control, use `config`.
+# How every GPU is offered: whole, timeSlicing, fractional or mps. For more control, use `config`.
 sharing:
   mode: whole
   # The most pods per GPU.
@@ -34,6 +34,13 @@ config:
   map: {}
   # The key for nodes without the label.
   default: ""
+
+# The control daemon's pod, which runs only on nodes that share by MPS. It is placed as the agent is.
+mps:
+  # Put those GPUs in EXCLUSIVE_PROCESS mode, so that no program can use them around MPS.
+  exclusive: false
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
 
 clusterPolicy:
   create: true

@@ -81,6 +81,21 @@ spec:
                       type: string
                     replicas:
                       type: integer
+                    slices:
+                      type: array
+                      items:
+                        description: MPS slices of one size.
+                        type: object
+                        properties:
+                          resource:
+                            type: string
+                          count:
+                            type: integer
+                          memoryMiB:
+                            type: integer
+                        required:
+                        - resource
+                        - count
                     memoryMiB:
                       type: integer
                     ungrantedMiB:

@@ -6,12 +6,13 @@
 {{- end }}
 {{- with .Values.sharing }}
   {{- if and .enforce (ne .mode "timeSlicing") }}
-    {{- fail "sharing.enforce goes with sharing.mode=timeSlicing; fractional shares are always enforced" }}
+    {{- fail "sharing.enforce goes with sharing.mode=timeSlicing; fractional shares and MPS slices are always enforced" }}
   {{- end }}
   {{- if ne .mode "whole" }}
     {{- if or $.Values.config.name $.Values.config.default (hasKey $configs "default") }}
       {{- fail "sharing.mode makes the default config: drop it, or drop config.name, config.default and config.map.default" }}
     {{- end }}
+    {{- if and (eq .mode "mps") (gt (int .replicas) 48) }}{{ fail "MPS serves 48 clients on a GPU: lower sharing.replicas" }}{{ end }}
     {{- $resource := dict "name" "nvidia.com/gpu" "replicas" (int .replicas) }}
     {{- if .enforce }}{{ $_ := set $resource "enforce" true }}{{ end }}
     {{- $_ := set $configs "default" (dict "version" "v1" "sharing" (dict .mode (dict "resources" (list $resource))) | toYaml) }}

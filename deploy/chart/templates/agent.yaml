@@ -40,6 +40,10 @@ spec:
               value: {{ .Values.agent.kubeletDir | quote }}
             - name: ALIQUOT_EVICT_ON_EXCESS
               value: {{ .Values.agent.evictOnExcess | quote }}
+            - name: ALIQUOT_MPS_EXCLUSIVE
+              value: {{ .Values.mps.exclusive | quote }}
+            - name: ALIQUOT_MPS_REVISION
+              value: {{ include "aliquot.mpsRevision" . | quote }}
             - name: ALIQUOT_QUIET_SECONDS
               value: {{ .Values.agent.quietSeconds | quote }}
             - name: ALIQUOT_IGNORE_XIDS

@@ -3,10 +3,12 @@
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from aliquot.agent.cards import Card, pod_names
 from aliquot.agent.holders import Holder
 from aliquot.core.errors import AliquotError
+from aliquot.core.mps import SERVER_MIB
 from aliquot.core.offers import gpu_of
 from aliquot.core.pod_grants import VERSION, GrantedGPU, Holding, PodGrant, without_empty_limits
 from aliquot.core.shares import Grant
@@ -18,6 +20,18 @@ def new_ticket(replicas: int = 0) -> str:
     It ends in the replicas that the GPU had, or 0 for a slot, so that a later config cannot resize it.
     """
     return f"{secrets.token_hex(16)}-{replicas}"
+
+
+def new_mps_ticket(cards: Sequence[Card], resource: str, ids: Sequence[str]) -> str:
+    """It names the MiB and the percent on each GPU, in the order of their UUIDs, for the same reason."""
+    held = Counter(map(gpu_of, ids))
+    sizes = [
+        f"mps{slices.memory_mib * held[card.gpu.uuid]}_{slices.percent(held[card.gpu.uuid])}"
+        for card in sorted(cards, key=lambda card: card.gpu.uuid)
+        for slices in card.rule.slices
+        if slices.resource == resource
+    ]
+    return "-".join([secrets.token_hex(16), *sizes, "0"])
 
 
 def _replicas(holder: Holder) -> int:
@@ -41,9 +55,26 @@ def pod_grant(holder: Holder, cards: Sequence[Card]) -> PodGrant:
                 memory = (card.memory_mib or 0) // replicas * held
                 part = GrantedGPU(card.gpu.uuid, memory, cores=100 * held // replicas)
                 containers[each.container] = (*containers.get(each.container, ()), part)
+        for name, part in _mps_parts(card, pod.name).items():
+            containers[name] = (*containers.get(name, ()), part)
     if holder.container not in containers:
         raise AliquotError(f"the GPU of {min(holder.assignment.device_ids)} is gone: recreate the pod")
     return PodGrant(VERSION, pod.pod.metadata.uid, pod.pod.spec.node_name, containers)
+
+
+def _mps_parts(card: Card, pod: str) -> dict[str, GrantedGPU]:
+    """By container. One can have slices of several sizes on a card."""
+    parts: dict[str, list[GrantedGPU]] = {}
+    for holder in card.holders:
+        for part in holder.mps_parts if holder.pod.name == pod else ():
+            if part.uuid == card.gpu.uuid:
+                parts.setdefault(holder.container, []).append(part)
+    return {
+        name: GrantedGPU(
+            card.gpu.uuid, sum(p.memory_mib for p in own), max(p.cores for p in own), burst=False
+        )
+        for name, own in parts.items()
+    }
 
 
 def tenant_grant(holder: Holder, cards: Sequence[Card]) -> Grant:
@@ -52,6 +83,10 @@ def tenant_grant(holder: Holder, cards: Sequence[Card]) -> Grant:
     grant = pod_grant(holder, cards).for_tenant(holder.pod.pod, holder.container)
     if holder.by_grant:
         return grant
+    if holder.mps_parts:
+        grant = replace(
+            grant, shares={uuid: replace(share, mps=True) for uuid, share in grant.shares.items()}
+        )
     return without_empty_limits(grant)
 
 
@@ -74,7 +109,8 @@ def check_room(holder: Holder, cards: Sequence[Card], started: Collection[str]) 
         # A holder with a grant and no ticket was started by HAMi.
         settled = [each for each in others if each.tenant in started or (each.by_grant and not each.ticket)]
         pods = {each.pod.name: each for each in settled}.values()
-        check_fit(card, wanted, [_holdings(each, cards).get(uuid, Holding()) for each in pods])
+        booked = [_holdings(each, cards).get(uuid, Holding()) for each in pods]
+        check_fit(card, wanted, [*booked, Holding(SERVER_MIB if holder.mps_parts else 0)])
 
 
 def check_fit(card: Card, wanted: Holding, booked: Sequence[Holding]) -> None:

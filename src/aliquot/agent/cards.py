@@ -7,7 +7,7 @@ from aliquot.agent.holders import Holder
 from aliquot.core.config import SharingRule
 from aliquot.core.gpunode import Offer
 from aliquot.core.gpus import GPU
-from aliquot.core.offers import device_ids
+from aliquot.core.offers import device_ids, slice_ids
 from aliquot.core.quantities import MIB
 from aliquot.core.requests import GPUS
 from aliquot.kubelet.device_plugin import Device
@@ -35,6 +35,7 @@ class Card:
             holder
             for holder in self.holders
             if holder.by_grant != fractional
+            or bool(holder.mps_parts) != (self.rule.offer is Offer.MPS)
             or bool(holder.claim) != (self.rule.offer is Offer.DRA)
             or (self.rule.offer is Offer.WHOLE and holder.assignment.resource != self.rule.resource)
         ]
@@ -56,6 +57,11 @@ def device_lists(cards: Sequence[Card], holders: Sequence[Holder]) -> dict[str, 
             ids = device_ids(card.gpu.uuid, card.rule)
             devices = lists.setdefault(card.rule.resource, [])
             devices += [Device(each, card.offered, card.gpu.numa_node) for each in ids]
+        for slices in card.rule.slices:
+            devices = lists.setdefault(slices.resource, [])
+            devices += [
+                Device(each, card.offered, card.gpu.numa_node) for each in slice_ids(card.gpu.uuid, slices)
+            ]
     if fractional := [card for card in cards if card.rule.offer is Offer.FRACTIONAL]:
         lists[GPUS] = _slots(fractional)
     return lists

@@ -1,5 +1,6 @@
 """Who holds which GPU: the kubelet's assignments, joined with the pods that still live."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ from aliquot.core.claims import ClaimUse, claim_uses
 from aliquot.core.errors import InputError
 from aliquot.core.labels import NVIDIA
 from aliquot.core.offers import gpu_of
-from aliquot.core.pod_grants import PodGrant, read_grant
+from aliquot.core.pod_grants import GrantedGPU, PodGrant, read_grant
 from aliquot.core.pods import Pod, read_pod
+from aliquot.core.shm_volumes import VolumeUse, shm_volume_uses
 from aliquot.gpu.cdi import TICKET_KIND
 from aliquot.kube.kinds import PODS, Object
 from aliquot.kubelet.checkpoint import Assignment
@@ -27,6 +29,7 @@ class GPUPod:
     grant: PodGrant | None
     grant_error: str = ""
     claims: tuple[ClaimUse, ...] = ()
+    shm_volumes: tuple[VolumeUse, ...] = ()
 
     @property
     def name(self) -> str:
@@ -50,9 +53,9 @@ def read_gpu_pod(obj: Object) -> GPUPod | None:
         if "running" in each.get("state", {})
     }
     try:
-        return GPUPod(pod, container_ids, read_grant(pod), claims=claims)
+        return GPUPod(pod, container_ids, read_grant(pod), "", claims, shm_volume_uses(obj))
     except InputError as error:
-        return GPUPod(pod, container_ids, None, str(error), claims)
+        return GPUPod(pod, container_ids, None, str(error), claims, shm_volume_uses(obj))
 
 
 def by_kubelet_uid(pods: Collection[GPUPod]) -> dict[str, GPUPod]:
@@ -87,6 +90,16 @@ class Holder:
         if self.claim:
             return self.claim.id if self.claim.limited else None
         return ticket_of(self.assignment)
+
+    @property
+    def mps_parts(self) -> list[GrantedGPU]:
+        """What its MPS slices came to when it was admitted, as `new_mps_ticket` wrote it down."""
+        sizes = re.findall(r"-mps([0-9]+)_([0-9]+)", ticket_of(self.assignment) or "")
+        uuids = sorted({*map(gpu_of, self.assignment.device_ids)})
+        return [
+            GrantedGPU(uuid, int(mib), int(percent), burst=False)
+            for uuid, (mib, percent) in zip(uuids, sizes, strict=False)
+        ]
 
     @property
     def tenant(self) -> str:

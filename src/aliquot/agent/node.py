@@ -21,6 +21,8 @@ from aliquot.agent.health import Health
 from aliquot.agent.holders import Holder, find_holders, read_gpu_pod, ticket_of
 from aliquot.agent.installation import install_cache_hook
 from aliquot.agent.machine import MachineWatch
+from aliquot.agent.mps import containers as mps_containers
+from aliquot.agent.mps import planner
 from aliquot.agent.report import Report, Reporter
 from aliquot.agent.resources import Resources
 from aliquot.agent.settings import Settings
@@ -93,6 +95,7 @@ class Agent:
         self._spec_problem: Problem | None = None
         self._announcer = Announcer(settings.node, self.health, self.reporter.notify)
         self.tenants = Tenants(settings.host, self._specs)
+        self.mps = planner.Planner(settings, self.tenants.state)
         self.backstop = Backstop(self.tenants.state, self.reporter.notify)
         self._evictor = Evictor(client, self.events, self.backstop)
         claims = Claims(client, settings, self.tenants, self._check_ready, self.reporter.notify, self.wake)
@@ -151,8 +154,9 @@ class Agent:
         if self.driver.problem is None and self._spec_source != (self.driver.files, inventory):
             with suppress(AliquotError):
                 self._write_gpu_spec()
-        self.cards = list(self._cards(rules))
         self.tenants.sweep(self.pods.items.values(), [holder.ticket for holder in self.holders])
+        self._plan_mps(rules)
+        self.cards = list(self._cards(rules))
 
         self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
         self.resources.links = inventory.links if inventory else {}
@@ -167,6 +171,13 @@ class Agent:
         self._announcer.announce(status, self.cards)
         self.status = status
         self.reporter.report(self._report(status, rules))
+
+    def _plan_mps(self, rules: dict[str, SharingRule]) -> None:
+        driver = None if self.driver.problem else self.driver.files
+        faulty = [uuid for uuid in rules if self.health.fault(uuid)]
+        self.mps.follow({} if self._switched_off() else rules, driver, faulty, self.holders)
+        self.extra_labels["mps"] = {planner.LABEL: "true"} if self.mps.wants_pod else {}
+        self.notes["mps"] = list(self.mps.notes())
 
     def _review(self, reading: Reading) -> None:
         if self.passed_once.is_set():
@@ -189,7 +200,7 @@ class Agent:
                 problem = f"{fault.reason}; held by {pod_names(holders)}" if holders else fault.reason
             elif blocked:
                 problem = blocked.message
-            elif obstacle := self.dra.obstacle(gpu.uuid):
+            elif obstacle := self.dra.obstacle(gpu.uuid) or self.mps.problem_of(gpu.uuid):
                 problem = obstacle
             else:
                 problem = "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
@@ -230,6 +241,8 @@ class Agent:
         fabric = readiness.fabric_problem(filter(None, faults)) if all(faults) else None
         if fabric or any(device.is_nvswitch for device in self.machine.hardware.pci):
             problems["fabric"] = fabric
+        if any(card.rule.slices for card in self.cards):
+            problems["mps"] = self.mps.problem
         problems["cuda"] = readiness.cuda_problem(self.cards)
         if reason := self._switched_off():
             problems["plugin"] = Problem(f"switched off: {reason}", "change that to offer this node's GPUs")
@@ -312,11 +325,14 @@ class Agent:
                 raise AliquotError(f"GPU {card.gpu.index} is not healthy: {card.problem}")
             if wanted and (claimed := list(filter(self.dra.claims.is_prepared, card.holders))):
                 raise AliquotError(f"GPU {card.gpu.number} is still held by a claim of {pod_names(claimed)}")
-        enforced = any(card.rule.enforce for card in self.cards if card.rule.resource == resource)
+        enforced = any(card.rule.enforce for card in self.cards if resource in card.rule.resources)
         if self._checkpoint_error and enforced:
             raise self._checkpoint_error
         if not holders and (any(map(ticket_of, asked)) if asked else enforced):
             raise AliquotError("it is not known yet which container these GPUs are for")
         for holder in holders:
+            if holder.mps_parts:
+                mps_containers.check(holder, self.holders)
+                self.mps.check_serves(holder.gpus)
             if holder.ticket:
                 self.tenants.start(holder, self.cards, device_files)

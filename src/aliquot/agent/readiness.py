@@ -6,7 +6,15 @@ from aliquot.agent.cards import Card, pod_names
 from aliquot.agent.dra.devices import device_name
 from aliquot.agent.driver import Problem
 from aliquot.agent.health import Fault
-from aliquot.core.gpunode import ConfigInUse, GPUNodeStatus, Offer, OfferedGPU, Stage, StageState
+from aliquot.core.gpunode import (
+    ConfigInUse,
+    GPUNodeStatus,
+    Offer,
+    OfferedGPU,
+    OfferedSlices,
+    Stage,
+    StageState,
+)
 from aliquot.core.offers import link_score
 from aliquot.gpu.survey import Inventory
 
@@ -48,7 +56,8 @@ def plugin_problem(
         return Problem(problem, "start the kubelet, or set the chart's kubelet folder to its --root-dir")
     if problem:
         return Pending(problem)
-    if missing := {card.rule.resource for card in cards if card.offered} - set(allocatable):
+    offered = {resource for card in cards if card.offered for resource in card.rule.resources}
+    if missing := offered - set(allocatable):
         return Pending(f"waiting for the kubelet to advertise {', '.join(sorted(missing))}")
     return None
 
@@ -116,6 +125,10 @@ def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
         offer=Offer.NONE if card.in_the_way else card.rule.offer,
         resource=card.rule.resource,
         replicas=card.rule.replicas,
+        slices=tuple(
+            OfferedSlices(resource=each.resource, count=each.count, memory_mib=each.memory_mib)
+            for each in card.rule.slices
+        ),
         memory_mib=card.memory_mib,
         ungranted_mib=card.ungranted_mib,
         numa_node=gpu.numa_node,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from aliquot.agent.admission import new_ticket
+from aliquot.agent.admission import new_mps_ticket, new_ticket
 from aliquot.agent.cards import Card
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import Offer
@@ -56,8 +56,9 @@ class Resources:
             return []
         # In a burst the kubelet's list is ahead of ours.
         free = [gpu_of(device) for device in available]
-        for card in cards:
-            load[card.gpu.uuid] = max(load[card.gpu.uuid], card.rule.replicas - free.count(card.gpu.uuid))
+        listed = [gpu_of(device.id) for device in self._devices.get(resource, ())]
+        for uuid in load:
+            load[uuid] = max(load[uuid], listed.count(uuid) - free.count(uuid))
         return prefer_replicas(available, required, count, load, self.packed)
 
     async def allocate(self, resource: str, ids: list[str]) -> list[str]:
@@ -71,6 +72,8 @@ class Resources:
                 f"a container may ask for 1 of {resource} on this node, not {len(ids)}: "
                 "its config sets failRequestsGreaterThanOne"
             )
+        if any(card.rule.slices for card in chosen):
+            return [cdi.DRIVER_ONLY, f"{cdi.TICKET_KIND}={new_mps_ticket(chosen, resource, ids)}"]
         if slots or any(card.rule.enforce for card in chosen):
             ticket = new_ticket(0 if slots else max(card.rule.replicas for card in chosen))
             return [cdi.DRIVER_ONLY, f"{cdi.TICKET_KIND}={ticket}"]
@@ -80,4 +83,4 @@ class Resources:
         await self._prepare(resource, ids)
 
     def _cards_of(self, resource: str) -> list[Card]:
-        return [card for card in self.cards if card.rule.resource == resource]
+        return [card for card in self.cards if resource in card.rule.resources]

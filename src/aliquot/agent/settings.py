@@ -28,6 +28,8 @@ class Settings:
     quiet_seconds: float = 30
     ignored_xids: frozenset[int] = APPLICATION_XIDS
     evict_on_excess: bool = False
+    mps_exclusive: bool = False
+    mps_revision: str = ""
 
     @cached_property
     def plugin_folder(self) -> Path:

@@ -9,6 +9,7 @@ from aliquot.agent import admission
 from aliquot.agent.cards import Card
 from aliquot.agent.holders import GPUPod, Holder
 from aliquot.agent.installation import install, open_to_containers
+from aliquot.agent.mps import containers as mps
 from aliquot.agent.settings import STATE_FOLDER
 from aliquot.core.claim_grants import TENANT_PREFIX
 from aliquot.core.errors import AliquotError
@@ -49,7 +50,9 @@ class Tenants:
             self.state.create_tenant(grant, any_user=True)
             mounts = self._limiter_mounts(grant) if limited else []
             files = [file for uuid in grant.shares for file in device_files[uuid]]
-            self._specs.write_ticket(ticket, cdi.ticket_spec(ticket, files, mounts))
+            variables = mps.variables(grant) if grant.mps else {}
+            mounts += mps.mounts() if grant.mps else []
+            self._specs.write_ticket(ticket, cdi.ticket_spec(ticket, files, mounts, variables))
         except OSError as error:
             raise AliquotError(f"cannot put the limiter in place on the node: {error}") from error
 

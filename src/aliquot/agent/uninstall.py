@@ -5,6 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from aliquot.agent.mps.files import SHARED_FOLDER
 from aliquot.agent.settings import LIB_FOLDER, RUN_FOLDER
 from aliquot.core.errors import InputError
 from aliquot.gpu import cdi
@@ -27,6 +28,7 @@ def remove_files(host: Root, kubelet_folder: str) -> None:
     for path in (
         *(host / cdi.FOLDER).glob("aliquot*.json"),
         *sockets,
+        host / SHARED_FOLDER.parent / SHARED_FOLDER.name,
         *(host / RUN_FOLDER).glob("*"),
         *(path for path in (host / LIB_FOLDER).glob("*") if path.name != KEPT),
     ):

@@ -37,6 +37,10 @@ def _xids(_context: click.Context, _option: click.Parameter, text: str) -> froze
 )
 @click.option("--ignore-xids", default="", callback=_xids, help="Further XIDs that are no fault of a GPU.")
 @click.option("--evict-on-excess", is_flag=True, help="Evict a pod that stays above its memory grant.")
+@click.option("--mps-exclusive", is_flag=True, help="Put GPUs that MPS shares in exclusive compute mode.")
+@click.option(
+    "--mps-revision", default="", help="The revision that the MPS control daemon's pod should have."
+)
 @click.option("--port", type=click.IntRange(1, 65535), default=9400, help="For probes and metrics.")
 def command(
     node: str,
@@ -48,10 +52,21 @@ def command(
     quiet_seconds: float,
     ignore_xids: frozenset[int],
     evict_on_excess: bool,
+    mps_exclusive: bool,
+    mps_revision: str,
     port: int,
 ) -> None:
     """Run a node's agent. The chart starts it. Each option is also a variable, such as ALIQUOT_SYSFS."""
     settings = Settings(
-        node, Root(host_root), kubelet_dir, sysfs, driver_root, quiet_seconds, ignore_xids, evict_on_excess
+        node,
+        Root(host_root),
+        kubelet_dir,
+        sysfs,
+        driver_root,
+        quiet_seconds,
+        ignore_xids,
+        evict_on_excess,
+        mps_exclusive,
+        mps_revision,
     )
     run_service(run_agent(settings, namespace, port))

@@ -30,6 +30,7 @@ COMMANDS: tuple[str, ...] = (
     # Services
     "agent",
     "controller",
+    "mps",
     "uninstall",
 )
 

@@ -16,7 +16,7 @@ from aliquot.kube.kinds import CRDS, DAEMON_SETS, GPU_NODES, LEASES, NODES, PODS
 from aliquot.kube.ownership import OWNED_LABEL, is_foreign_now
 
 OURS = f"{OWNED_LABEL}=true"
-SERVICES = "app.kubernetes.io/name=aliquot,app.kubernetes.io/component in (agent,controller)"
+SERVICES = "app.kubernetes.io/name=aliquot,app.kubernetes.io/component in (agent,controller,mps)"
 CLEANERS = "app.kubernetes.io/name=aliquot,app.kubernetes.io/component=uninstall-node"
 OUR_KINDS = (kinds.CONFIG_MAPS, kinds.SECRETS, DAEMON_SETS, kinds.RUNTIME_CLASSES)
 OUR_CAPACITY = ("nvidia.com/gpumem", "nvidia.com/gpucores")

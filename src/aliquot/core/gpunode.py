@@ -26,6 +26,15 @@ class Offer(StrEnum):
     NONE = "none"
 
 
+class OfferedSlices(Model, frozen=True, kw_only=True):
+    """MPS slices of one size."""
+
+    resource: str
+    count: int
+    memory_mib: int = msgspec.field(default=0, name="memoryMiB")
+    """Each one's limit. 0 is none."""
+
+
 class OfferedGPU(Model, frozen=True, kw_only=True):
     """One GPU, and how it is offered."""
 
@@ -38,6 +47,8 @@ class OfferedGPU(Model, frozen=True, kw_only=True):
     """The name under which pods ask for it, such as `nvidia.com/gpu`."""
     replicas: int
     """The most containers that can hold it at once."""
+    slices: tuple[OfferedSlices, ...] = ()
+    """Under MPS, all that it is offered as. `resource` is then the largest."""
     memory_mib: int | None = msgspec.field(default=None, name="memoryMiB")
     """None where the driver gives no figure."""
     ungranted_mib: int = msgspec.field(default=0, name="ungrantedMiB")
@@ -51,6 +62,10 @@ class OfferedGPU(Model, frozen=True, kw_only=True):
     links: dict[str, int] = {}
     """How well it is connected to each other GPU, by UUID. Higher is better."""
 
+    @property
+    def resources(self) -> set[str]:
+        return {self.resource, *(each.resource for each in self.slices)} - {""}
+
 
 class StageState(StrEnum):
     PASSED = "passed"
@@ -62,7 +77,7 @@ class Stage(Model, frozen=True, kw_only=True):
     """One step on the way to ready. Stages after a failed one are waiting."""
 
     name: str
-    """`driver`, `runtime`, `cuda` or `plugin`; `fabric` too on a node with an NVSwitch."""
+    """`driver`, `runtime`, `cuda` or `plugin`; `fabric` too with an NVSwitch, and `mps` with MPS."""
     state: StageState
     message: str = ""
     remedy: str = ""

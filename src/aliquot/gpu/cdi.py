@@ -51,8 +51,13 @@ def gpu_spec(
     return _spec(GPU_KIND, devices) | {"containerEdits": edits | void}
 
 
-def ticket_spec(ticket: str, device_files: Iterable[str], mounts: list[Spec]) -> Spec:
-    return _spec(TICKET_KIND, {ticket: {"deviceNodes": _nodes(device_files), "mounts": mounts}})
+def ticket_spec(
+    ticket: str, device_files: Iterable[str], mounts: list[Spec], variables: Mapping[str, str]
+) -> Spec:
+    edits: Spec = {"deviceNodes": _nodes(device_files), "mounts": mounts}
+    if variables:
+        edits["env"] = [f"{name}={value}" for name, value in variables.items()]
+    return _spec(TICKET_KIND, {ticket: edits})
 
 
 def _spec(kind: str, devices: Mapping[str, Spec]) -> Spec:

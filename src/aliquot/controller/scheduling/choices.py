@@ -77,7 +77,7 @@ def _obstacle_elsewhere(books: Books, request: PodRequest, name: str) -> str | N
     if request.selector == Selector():
         return None
     status = books.gpus.get(name)
-    gpus = [gpu for gpu in status.gpus if gpu.resource == GPUS] if status else []
+    gpus = [gpu for gpu in status.gpus if GPUS in gpu.resources] if status else []
     if not gpus or not all(request.selector.accepts_type(gpu.model) for gpu in gpus):
         return Obstacle.TYPE
     return None if all(request.selector.accepts_uuid(gpu.uuid) for gpu in gpus) else Obstacle.UUID

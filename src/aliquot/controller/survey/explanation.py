@@ -162,7 +162,7 @@ def _too_few(survey: Survey, name: str, resource: str, offered: int, taken: int,
         return (
             f"{max(offered - taken, 0)} of its {offered} {resource} are free, and the pod asks for {wanted}"
         )
-    others = sorted({gpu.resource for gpu in survey.books.gpus[name].gpus} - {resource, ""})
+    others = sorted({other for gpu in survey.books.gpus[name].gpus for other in gpu.resources} - {resource})
     return f"the node offers no {resource}" + (f", only {', '.join(others)}" if others else "")
 
 

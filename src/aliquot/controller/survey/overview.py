@@ -117,7 +117,7 @@ def _node(survey: Survey, name: str) -> NodeOverview:
     gpus = [_gpu(gpu, cards.get(gpu.uuid), pods) for gpu in status.gpus]
     for gpu, shown in zip(status.gpus, gpus, strict=True):
         shown.tenants += map(_claim_tenant, sorted(survey.claims.allocations(name, gpu)))
-    resources = sorted({gpu.resource for gpu in status.gpus if gpu.resource and gpu.uuid not in cards})
+    resources = sorted({name for gpu in status.gpus if gpu.uuid not in cards for name in gpu.resources})
     return NodeOverview(
         name=name,
         ready=status.ready,

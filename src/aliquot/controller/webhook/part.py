@@ -105,7 +105,9 @@ class Webhook:
         if self._offered is None:
             gpus = [gpu for status in self._context.gpu_nodes.items.values() for gpu in status.gpus]
             sizes = (gpu.memory_mib or 0 for gpu in gpus if gpu.offer is Offer.FRACTIONAL)
-            self._offered = Offered(frozenset(gpu.resource for gpu in gpus), max(sizes, default=0))
+            self._offered = Offered(
+                frozenset(name for gpu in gpus for name in gpu.resources), max(sizes, default=0)
+            )
         return self._offered
 
     def _quota_of(self, namespace: str) -> Amount:

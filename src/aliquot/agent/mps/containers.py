@@ -1,0 +1,39 @@
+"""What an MPS client's container gets, beyond what every tenant does."""
+
+from collections.abc import Sequence
+
+from aliquot.agent.holders import Holder
+from aliquot.agent.mps import files
+from aliquot.core.errors import AliquotError
+from aliquot.core.mps import client_variables
+from aliquot.core.shares import Grant
+from aliquot.core.shm_volumes import SHM, irreplaceable
+from aliquot.gpu import cdi
+
+
+def mounts() -> list[cdi.Spec]:
+    """The runtime puts these in place of any others at the same paths."""
+    return [
+        cdi.mount(files.HOST_PIPES, files.PIPES, writable=True),
+        cdi.mount(files.HOST_SHM, SHM, writable=True),
+    ]
+
+
+def variables(grant: Grant) -> dict[str, str]:
+    return client_variables(grant.shares, files.PIPES)
+
+
+def check(holder: Holder, holders: Sequence[Holder]) -> None:
+    """Raises for a container that would lose something that it asked for."""
+    name, siblings = holder.container, [each for each in holders if each.pod.name == holder.pod.name]
+    if any(each.container == name and not each.mps_parts for each in siblings):
+        raise AliquotError(
+            f"container {name} asks for MPS slices and for other GPUs, and an MPS client sees only the "
+            "first: ask for them in separate containers"
+        )
+    clients = {each.container for each in siblings if each.mps_parts}
+    if volume := irreplaceable(holder.pod.shm_volumes, name, clients):
+        raise AliquotError(
+            f"container {name} has the volume {volume} at {SHM}, where MPS needs the node's. Only an "
+            "emptyDir that MPS clients alone have there can give way: mount it elsewhere"
+        )
