@@ -21,6 +21,8 @@
 // Above the kernel's highest PID, so that a made-up host PID names no real process.
 #define FOREIGN_PIDS 5000000
 
+enum { CONFIG_CAPABILITY = 1, FIRST_ACCESS_CAPABILITY = 3, GPU_INSTANCE_IDS = 15 };
+
 struct state *node;
 static int descriptor = -1;
 static char root[PATH_MAX];
@@ -73,7 +75,22 @@ bool node_has_device_file(const char *name) {
   return access(path, F_OK) == 0;
 }
 
+static bool has_capability(unsigned minor) {
+  char name[40];
+  snprintf(name, sizeof name, "nvidia-caps/nvidia-cap%u", minor);
+  return node_has_device_file(name);
+}
+
+bool node_may_configure_mig(void) { return has_capability(CONFIG_CAPABILITY); }
+
+static bool may_use_mig_device(unsigned gpu) {
+  unsigned instance = node->gpus[gpu].minor * GPU_INSTANCE_IDS + mig_gpu_instance_id(gpu);
+  unsigned minor = FIRST_ACCESS_CAPABILITY + instance * (1 + MIG_SLICES);
+  return node_may_configure_mig() || (has_capability(minor) && has_capability(minor + 1 + mig_compute_instance_id(gpu)));
+}
+
 bool node_shows_gpu(unsigned gpu) {
+  if (is_mig_device(gpu) ? !node->gpus[gpu].compute_slices || !may_use_mig_device(gpu) : gpu >= node->gpu_count) return false;
   char name[24];
   snprintf(name, sizeof name, "nvidia%u", node->gpus[gpu].minor);
   return node_has_device_file(name);
@@ -107,7 +124,8 @@ struct process *node_join(void) {
     uint64_t previous = process->ticket;
     if (ticket_is_held(previous) || !atomic_compare_exchange_strong(&process->ticket, &previous, ticket))
       continue;
-    for (struct usage *usage = process->usage; usage < process->usage + node->gpu_count; usage++) {
+    // A record that was never used is left as it is: a hole in the file.
+    for (struct usage *usage = process->usage; previous && usage < process->usage + MAX_DEVICES; usage++) {
       usage->memory = usage->managed_memory = usage->gpu_time = usage->contexts = 0;
       for (unsigned period = 0; period < BUSY_PERIODS; period++) usage->recent.periods[period] = 0;
     }
@@ -146,7 +164,7 @@ unsigned process_visible_pid(struct process *process) {
   return lock.l_pid > 0 ? (unsigned)lock.l_pid : 0;
 }
 
-uint64_t gpu_used_memory(unsigned gpu, bool check_liveness) {
+static uint64_t own_used_memory(unsigned gpu, bool check_liveness) {
   uint64_t used = 0;
   for (unsigned i = 0, count = node_process_count(); i < count; i++) {
     struct process *process = &node->processes[i];
@@ -154,6 +172,17 @@ uint64_t gpu_used_memory(unsigned gpu, bool check_liveness) {
     uint64_t memory = process->usage[gpu].memory;
     if (memory && (!check_liveness || process_is_alive(process))) used += memory;
   }
+  return used;
+}
+
+// The MIG devices of one GPU instance share its memory, and a card's figure covers them all.
+uint64_t gpu_used_memory(unsigned gpu, bool check_liveness) {
+  unsigned card = mig_card(gpu);
+  if (!node->gpus[card].mig_mode) return own_used_memory(gpu, check_liveness);
+  uint64_t used = 0;
+  for (unsigned other = mig_device(card, 0); other < mig_device(card, MIG_SLICES); other++)
+    if (gpu == card || node->gpus[other].instance_start == node->gpus[gpu].instance_start)
+      used += own_used_memory(other, check_liveness);
   return used;
 }
 
@@ -190,7 +219,10 @@ void format_uuid(const uint8_t bytes[16], char text[UUID_TEXT_SIZE]) {
   }
 }
 
-void gpu_format_uuid(unsigned gpu, char text[UUID_TEXT_SIZE]) { format_uuid(node->gpus[gpu].uuid, text); }
+void gpu_format_uuid(unsigned gpu, char text[UUID_TEXT_SIZE]) {
+  format_uuid(node->gpus[gpu].uuid, text);
+  if (is_mig_device(gpu)) memcpy(text, "MIG", 3);
+}
 
 uint64_t clock_now(void) {
   struct timespec now;

@@ -20,10 +20,14 @@ enum attachment { ATTACHED, DRIVER_NOT_LOADED, VERSION_MISMATCH };
 
 extern struct state *node;
 
+#include "mig.h"
+
 // Finds the node above this library's own file. Not thread-safe.
 enum attachment node_attach(void);
 bool node_has_device_file(const char *name);
 bool node_shows_gpu(unsigned gpu);
+// True on the host, and false in a container that was given only its own devices.
+bool node_may_configure_mig(void);
 void node_wait_while_hung(void);
 
 // Gives the caller a process record, or NULL if all are taken.

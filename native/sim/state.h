@@ -6,12 +6,13 @@
 #include <stdint.h>
 
 #define STATE_MAGIC "ALIQSIM"
-#define STATE_VERSION 1
+#define STATE_VERSION 2
 // A device node cannot carry shared memory. This is the one writable path that every GPU
 // container gets from a real driver too.
 #define STATE_PATH "/run/nvidia-persistenced/socket"
 
 enum { MAX_GPUS = 16, MAX_PROCESSES = 1024, MAX_XIDS = 64, BUSY_PERIODS = 12 };
+enum { MIG_SLICES = 8, MAX_MIG_PROFILES = 8, MAX_DEVICES = MAX_GPUS * (1 + MIG_SLICES) };
 
 enum feature {
   FEATURE_MIG = 1,
@@ -30,6 +31,19 @@ struct recent {
   _Atomic uint64_t periods[BUSY_PERIODS];
 };
 
+struct mig_profile {
+  char name[16];
+  // `starts` has a bit for each memory slice at which an instance may start.
+  uint32_t kind, id, slices, most, size, starts;
+  uint32_t memory_mib, multiprocessors, copy_engines, decoders, jpeg_engines, ofa_engines;
+};
+
+struct gpu_instance {
+  // `profile` counts from 1, and is 0 where there is no instance. `taken_slices` are compute slices.
+  _Atomic uint32_t profile, id, taken_slices;
+};
+
+// A card or a MIG device. A MIG device starts with a copy of its card's fields up to `lost`.
 struct gpu {
   char name[64];
   uint8_t uuid[16];
@@ -44,6 +58,12 @@ struct gpu {
   _Atomic uint64_t booked_until;
   _Atomic uint64_t gpu_time, bytes_moved, bytes_to_host, bytes_from_host;
   struct recent recent;
+  // Of a card. Profiles end with an empty one, and instances stand at their first memory slice.
+  struct mig_profile profiles[MAX_MIG_PROFILES];
+  struct gpu_instance instances[MIG_SLICES];
+  _Atomic uint32_t mig_mode, pending_mig_mode, taken_slices;
+  // Of a MIG device, which exists while it has compute slices.
+  _Atomic uint32_t instance_start, compute_slices;
 };
 
 struct usage {
@@ -59,7 +79,7 @@ struct process {
   // Equal to `ticket` from when the rest is filled in until someone sees that the owner is gone.
   _Atomic uint64_t valid_for;
   _Atomic uint64_t pid, pid_namespace;
-  struct usage usage[MAX_GPUS];
+  struct usage usage[MAX_DEVICES];
 };
 
 struct xid {
@@ -71,12 +91,12 @@ struct state {
   uint32_t version, size;
   char driver_version[32];
   uint32_t cuda_version, gpu_count;
-  _Atomic uint32_t hung, fabric;
+  _Atomic uint32_t hung, fabric, no_reset;
   // Unless zero, NVML gives true PIDs only to callers in this PID namespace.
   _Atomic uint64_t host_pid_namespace;
   uint64_t loaded_at;
   _Atomic uint64_t tickets, xid_count;
   struct xid xids[MAX_XIDS];
-  struct gpu gpus[MAX_GPUS];
+  struct gpu gpus[MAX_DEVICES];
   struct process processes[MAX_PROCESSES];
 };

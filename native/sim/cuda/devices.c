@@ -8,7 +8,7 @@
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic enum { FRESH, READY, FORKED } phase;
 static struct process *self;
-static unsigned indices[MAX_GPUS];
+static unsigned indices[MAX_DEVICES];
 static int device_count;
 
 CUresult driver_enter(void) {
@@ -29,7 +29,7 @@ uint64_t thread_number(void) {
 }
 
 int device_find(const char *entry, size_t length, const unsigned *present, int count) {
-  if (strncmp(entry, "GPU-", 4)) {
+  if (strncmp(entry, "GPU-", 4) && strncmp(entry, "MIG-", 4)) {
     char *end;
     long index = strtol(entry, &end, 10);
     return end != entry && index >= 0 && index < count ? (int)index : -1;
@@ -46,10 +46,12 @@ int device_find(const char *entry, size_t length, const unsigned *present, int c
 }
 
 static CUresult choose_devices(void) {
-  unsigned present[MAX_GPUS], chosen = 0;
+  unsigned present[MAX_DEVICES];
+  bool chosen[MAX_DEVICES] = {0};
   int count = 0;
-  for (unsigned gpu = 0; gpu < node->gpu_count; gpu++)
-    if (node_shows_gpu(gpu) && !node->gpus[gpu].lost && mps_shows_gpu(gpu)) present[count++] = gpu;
+  for (unsigned gpu = 0; gpu < MAX_DEVICES; gpu++)
+    if (node_shows_gpu(gpu) && !node->gpus[mig_card(gpu)].lost && !node->gpus[gpu].mig_mode && mps_shows_gpu(gpu))
+      present[count++] = gpu;
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
   device_count = list ? 0 : count;
   memcpy(indices, present, (size_t)count * sizeof *present);
@@ -59,11 +61,14 @@ static CUresult choose_devices(void) {
     int found = device_find(list, length, present, count);
     // A bad entry ends the list, but a repeated one spoils it.
     if (found < 0) break;
-    REQUIRE(!(chosen & 1u << found), INVALID_DEVICE);
-    chosen |= 1u << found;
+    REQUIRE(!chosen[found], INVALID_DEVICE);
+    chosen[found] = true;
     indices[device_count++] = present[found];
     list += length + (list[length] == ',');
   }
+  // A process that can see a MIG device gets the first, and nothing else.
+  for (int device = 0; device < device_count; device++)
+    if (is_mig_device(indices[device])) indices[0] = indices[device], device_count = 1;
   REQUIRE(device_count, NO_DEVICE);
   return CUDA_SUCCESS;
 }

@@ -32,6 +32,7 @@ nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long
 
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
   ENTER_DEVICE(set);
+  REQUIRE(!is_mig_device(index), INVALID_ARGUMENT);
   REQUIRE(!(types & ~(unsigned long long)EVENT_TYPES), NOT_SUPPORTED);
   if (types & nvmlEventTypeXidCriticalError && set->since[index] == UINT64_MAX) set->since[index] = node->xid_count;
   return NVML_SUCCESS;
@@ -45,9 +46,13 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
     if (count - set->next > MAX_XIDS) set->next = count - MAX_XIDS;
     while (set->next < count) {
       struct xid *xid = &node->xids[set->next % MAX_XIDS];
-      unsigned gpu = xid->gpu % MAX_GPUS;
+      unsigned source = xid->gpu % MAX_DEVICES, gpu = mig_card(source);
       if (set->next++ < set->since[gpu]) continue;
       *event = (nvmlEventData_t){(nvmlDevice_t)&node->gpus[gpu], nvmlEventTypeXidCriticalError, xid->number, UINT32_MAX, UINT32_MAX};
+      if (is_mig_device(source)) {
+        event->gpuInstanceId = mig_gpu_instance_id(source);
+        event->computeInstanceId = mig_compute_instance_id(source);
+      }
       return NVML_SUCCESS;
     }
     uint64_t now = clock_now();

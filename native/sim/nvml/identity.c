@@ -40,13 +40,6 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
   return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
-  ENTER_DEVICE(current && pending);
-  REQUIRE(gpu->features & FEATURE_MIG, NOT_SUPPORTED);
-  *current = *pending = NVML_DEVICE_MIG_DISABLE;
-  return NVML_SUCCESS;
-}
-
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
   ENTER_DEVICE(mode);
   *mode = (nvmlComputeMode_t)gpu->compute_mode;

@@ -35,8 +35,10 @@ nvmlReturn_t library_enter(void) {
 nvmlReturn_t library_check_device(nvmlDevice_t device) {
   TRY(library_enter());
   uintptr_t offset = (uintptr_t)device - (uintptr_t)node->gpus;
-  REQUIRE(offset % sizeof(struct gpu) == 0 && offset / sizeof(struct gpu) < node->gpu_count, INVALID_ARGUMENT);
-  REQUIRE(!((struct gpu *)device)->lost, GPU_IS_LOST);
+  REQUIRE(offset % sizeof(struct gpu) == 0 && offset / sizeof(struct gpu) < MAX_DEVICES, INVALID_ARGUMENT);
+  unsigned gpu = (unsigned)(offset / sizeof(struct gpu));
+  REQUIRE(gpu < node->gpu_count || node->gpus[gpu].compute_slices, INVALID_ARGUMENT);
+  REQUIRE(!node->gpus[mig_card(gpu)].lost, GPU_IS_LOST);
   return NVML_SUCCESS;
 }
 
@@ -53,6 +55,9 @@ const char *nvmlErrorString(nvmlReturn_t code) {
   case NVML_ERROR_UNINITIALIZED: return "Uninitialized";
   case NVML_ERROR_INVALID_ARGUMENT: return "Invalid Argument";
   case NVML_ERROR_NOT_SUPPORTED: return "Not Supported";
+  case NVML_ERROR_NO_PERMISSION: return "Insufficient Permissions";
+  case NVML_ERROR_IN_USE: return "In use by another client";
+  case NVML_ERROR_INSUFFICIENT_RESOURCES: return "Insufficient Resources";
   case NVML_ERROR_NOT_FOUND: return "Not Found";
   case NVML_ERROR_INSUFFICIENT_SIZE: return "Insufficient Size";
   case NVML_ERROR_DRIVER_NOT_LOADED: return "Driver Not Loaded";
@@ -99,7 +104,7 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *result) {
 
 static nvmlReturn_t hand_out(unsigned gpu, nvmlDevice_t *device) {
   REQUIRE(device, INVALID_ARGUMENT);
-  REQUIRE(!node->gpus[gpu].lost, GPU_IS_LOST);
+  REQUIRE(!node->gpus[mig_card(gpu)].lost, GPU_IS_LOST);
   *device = (nvmlDevice_t)&node->gpus[gpu];
   return NVML_SUCCESS;
 }
@@ -114,7 +119,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *device) {
   TRY(library_enter());
   REQUIRE(wanted, INVALID_ARGUMENT);
-  for (unsigned gpu = 0; gpu < node->gpu_count; gpu++) {
+  for (unsigned gpu = 0; gpu < MAX_DEVICES; gpu++) {
     char uuid[UUID_TEXT_SIZE];
     gpu_format_uuid(gpu, uuid);
     if (!strcmp(uuid, wanted) && node_shows_gpu(gpu)) return hand_out(gpu, device);

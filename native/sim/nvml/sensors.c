@@ -104,6 +104,14 @@ nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) {
   return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, unsigned id, nvmlGpmSample_t sample) {
+  ENTER_DEVICE(sample);
+  for (unsigned part = MAX_GPUS; part < MAX_DEVICES; part++)
+    if (is_part_of(part, index) && node_shows_gpu(part) && mig_gpu_instance_id(part) == id)
+      return nvmlGpmSampleGet((nvmlDevice_t)&node->gpus[part], sample);
+  return NVML_ERROR_INVALID_ARGUMENT;
+}
+
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
   TRY(library_enter());
   REQUIRE(request && request->sample1 && request->sample2 && request->numMetrics <= COUNT(request->metrics), INVALID_ARGUMENT);

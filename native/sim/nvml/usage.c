@@ -33,11 +33,19 @@ static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, void *e
   ENTER_DEVICE(count && (entries || !*count));
   unsigned room = *count, pid;
   *count = 0;
-  for (unsigned i = 0; i < node_process_count(); i++) {
-    if (!(pid = listed_pid(&node->processes[i], index))) continue;
-    nvmlProcessInfo_t entry = {pid, node->processes[i].usage[index].memory, UINT32_MAX, UINT32_MAX};
-    if (*count < room) memcpy((char *)entries + *count * entry_size, &entry, entry_size);
-    ++*count;
+  // A card in MIG mode lists the processes of all its devices.
+  for (unsigned part = 0; part < MAX_DEVICES; part++) {
+    if (!is_part_of(part, index) || (is_mig_device(part) && !node_shows_gpu(part))) continue;
+    for (unsigned i = 0; i < node_process_count(); i++) {
+      if (!(pid = listed_pid(&node->processes[i], part))) continue;
+      nvmlProcessInfo_t entry = {pid, node->processes[i].usage[part].memory, UINT32_MAX, UINT32_MAX};
+      if (is_mig_device(part)) {
+        entry.gpuInstanceId = mig_gpu_instance_id(part);
+        entry.computeInstanceId = mig_compute_instance_id(part);
+      }
+      if (*count < room) memcpy((char *)entries + *count * entry_size, &entry, entry_size);
+      ++*count;
+    }
   }
   return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
@@ -67,6 +75,7 @@ static unsigned percent(double part) { return (unsigned)(100 * part + 0.5); }
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
   ENTER_DEVICE(rates);
+  REQUIRE(!node->gpus[mig_card(index)].mig_mode, NOT_SUPPORTED);
   double load = recent_load(&gpu->recent);
   *rates = (nvmlUtilization_t){.gpu = percent(load), .memory = percent(load / 4)};
   return NVML_SUCCESS;
@@ -76,6 +85,7 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples,
                                              unsigned *count, UNUSED unsigned long long since) {
   ENTER_DEVICE(count);
+  REQUIRE(!node->gpus[mig_card(index)].mig_mode, NOT_SUPPORTED);
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
   unsigned long long microseconds = ((uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec) / MICROSECOND;

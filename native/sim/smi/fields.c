@@ -71,6 +71,15 @@ const char *read_gpu(unsigned index, struct row *row) {
   return NULL;
 }
 
+void list_mig_devices(unsigned index) {
+  nvmlDevice_t card, device;
+  char name[TEXT_SIZE], uuid[TEXT_SIZE];
+  if (NVML(nvmlDeviceGetHandleByIndex_v2, index, &card)) return;
+  for (unsigned number = 0; !NVML(nvmlDeviceGetMigDeviceHandleByIndex, card, number, &device); number++)
+    if (!NVML(nvmlDeviceGetName, device, name, TEXT_SIZE) && !NVML(nvmlDeviceGetUUID, device, uuid, TEXT_SIZE))
+      printf("  %-15s Device %2u: (UUID: %s)\n", strstr(name, "MIG "), number, uuid);
+}
+
 static void read_process_name(unsigned pid, struct row *row) {
   char path[32];
   snprintf(path, sizeof path, "/proc/%u/cmdline", pid);

@@ -22,4 +22,5 @@ const char *read_gpu(unsigned index, struct row *row);
 
 unsigned count_gpus(void);
 // Calls `visit` with the GPU's row, completed for each of its processes. Returns how many.
+void list_mig_devices(unsigned index);
 unsigned visit_processes(unsigned index, struct row *row, void (*visit)(const struct row *));

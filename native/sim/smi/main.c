@@ -160,8 +160,10 @@ int main(int count, char **words) {
       status = GPU_LOST;
       continue;
     }
-    if (mode == LIST) printf("GPU %u: %s (UUID: %s)\n", index, row.values[NAME], row.values[UUID]);
-    else if (mode == GPU_QUERY) print_csv(&row);
+    if (mode == LIST) {
+      printf("GPU %u: %s (UUID: %s)\n", index, row.values[NAME], row.values[UUID]);
+      list_mig_devices(index);
+    } else if (mode == GPU_QUERY) print_csv(&row);
     else if (mode == PROCESS_QUERY) visit_processes(index, &row, print_csv);
     else print_gpu(&row, !shown);
     shown++;

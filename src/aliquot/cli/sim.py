@@ -12,14 +12,16 @@ from aliquot.sim.profiles import PROFILES
 from aliquot.sim.session import remove_after_exit
 from aliquot.sim.state import STATE_PATH
 
-_FAULTS = "xid:GPU:NUMBER, lost:GPU, hang, host-pids, fabric-down or none"
+_FAULTS = "xid:GPU[:MIG]:NUMBER, lost:GPU, hang, host-pids, fabric-down, no-reset or none"
 _PARTS = ("hardware", "files", "loaded")
 
 
 def _switch(node: SimulatedNode, fault: str) -> None:
     match fault.split(":"):
-        case ["xid", gpu, xid] if gpu.isdecimal() and xid.isdecimal() and len(xid) < 5:
-            node.raise_xid(int(gpu), int(xid))
+        case ["xid", gpu, *mig, xid] if len(mig) < 2 and all(
+            n.isdecimal() and len(n) < 5 for n in (gpu, *mig, xid)
+        ):
+            node.raise_xid(int(gpu), int(xid), *map(int, mig))
         case ["lost", gpu] if gpu.isdecimal():
             node.lose_gpu(int(gpu))
         case ["hang"]:
@@ -28,6 +30,8 @@ def _switch(node: SimulatedNode, fault: str) -> None:
             node.show_host_pids()
         case ["fabric-down"]:
             node.stop_fabric()
+        case ["no-reset"]:
+            node.forbid_resets()
         case ["none"]:
             node.heal()
         case _:

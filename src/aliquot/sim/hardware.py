@@ -8,6 +8,8 @@ from pathlib import Path
 from aliquot.sim.profiles import PROFILES, Feature, Profile
 
 PCI_DEVICES = Path("sys/bus/pci/devices")
+MIG_MODE_FILE = "mig_enabled"
+"""In a card's folder. It stands for the memory in which Ampere cards keep that mode."""
 _NVIDIA = 0x10DE
 _NVSWITCH = 0x22A3
 _NVSWITCH_ADDRESS = "0000:05:00.0"
@@ -20,6 +22,8 @@ class Card:
     pci_bus: int
     numa_node: int
     minor: int
+    mig_enabled: bool = False
+    """When the driver loads."""
 
     @property
     def pci_address(self) -> str:
@@ -64,6 +68,7 @@ def read_cards(root: Path) -> list[Card]:
             pci_bus=int(folder.name.split(":")[1], 16),
             numa_node=int((folder / "numa_node").read_text()),
             minor=index,
+            mig_enabled=(folder / MIG_MODE_FILE).exists(),
         )
         for index, folder in enumerate(folders)
     ]

@@ -14,7 +14,16 @@ from typing import Any, Self
 
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.libraries import SIMULATED_DRIVER
-from aliquot.sim.hardware import PCI_DEVICES, Card, has_nvswitch, read_cards, write_files, write_hardware
+from aliquot.sim.hardware import (
+    MIG_MODE_FILE,
+    PCI_DEVICES,
+    Card,
+    has_nvswitch,
+    read_cards,
+    write_files,
+    write_hardware,
+)
+from aliquot.sim.mig import capability_minors
 from aliquot.sim.profiles import parse_gpus
 from aliquot.sim.state import MAGIC, MAX_XIDS, STATE_PATH, Fabric, OpenState, create_state, open_state
 
@@ -23,6 +32,7 @@ FALLEN_OFF_THE_BUS = 79
 
 _NVIDIA_MAJOR = 195
 _UVM_MAJOR = 511
+_CAPS_MAJOR = 508
 _NO_NAMESPACE = 1
 _LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1", "libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4")
 _PROGRAMS = ("nvidia-smi", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
@@ -111,7 +121,9 @@ class SimulatedNode:
             cards = [replace(card, minor=len(cards) - 1 - card.minor) for card in cards]
         fabric = Fabric.UP if has_nvswitch(hardware) else Fabric.NONE
         create_state(self.root / STATE_PATH, cards, version, fabric)
-        (self.root / "dev").mkdir(exist_ok=True)
+        (self.root / "dev/nvidia-caps").mkdir(parents=True, exist_ok=True)
+        for minor in (1, 2):
+            _make_device_file(self.root / f"dev/nvidia-caps/nvidia-cap{minor}", _CAPS_MAJOR, minor)
         _make_device_file(self.root / "dev/nvidiactl", _NVIDIA_MAJOR, 255)
         _make_device_file(self.root / "dev/nvidia-uvm", _UVM_MAJOR, 0)
         _make_device_file(self.root / "dev/nvidia-uvm-tools", _UVM_MAJOR, 1)
@@ -143,7 +155,8 @@ class SimulatedNode:
             "proc/driver/nvidia/version": f"NVRM version: NVIDIA UNIX Kernel Module  {version}  (simulated)",
             "proc/modules": "nvidia_uvm 2166784 0 - Live 0x0\nnvidia 14381056 1 nvidia_uvm, Live 0x0",
             "proc/devices": f"Character devices:\n{_NVIDIA_MAJOR} nvidia\n{_NVIDIA_MAJOR} nvidiactl\n"
-            f"{_UVM_MAJOR} nvidia-uvm\n\nBlock devices:",
+            f"{_CAPS_MAJOR} nvidia-caps\n{_UVM_MAJOR} nvidia-uvm\n\nBlock devices:",
+            "proc/driver/nvidia-caps/mig-minors": capability_minors(len(cards)),
         }
         for card in cards:
             files[f"proc/driver/nvidia/gpus/{card.pci_address}/information"] = (
@@ -161,12 +174,22 @@ class SimulatedNode:
         with self._state() as state:
             if users := [str(process.pid) for process in state.processes(alive=True)]:
                 raise AliquotError(f"the simulated driver is in use by PID {', '.join(users)}")
+            lasting = [gpu.pending_mig_mode and gpu.compute_major < 9 for gpu in state.shared.gpus]
+        for folder in (
+            "sys/module/nvidia",
+            "proc/driver/nvidia",
+            "proc/driver/nvidia-caps",
+            "dev/nvidia-caps",
+        ):
+            shutil.rmtree(self.root / folder, ignore_errors=True)
         for path in [self.root / STATE_PATH, *(self.root / "dev").glob("nvidia*")]:
             path.unlink()
-        for folder in ("sys/module/nvidia", "proc/driver/nvidia"):
-            shutil.rmtree(self.root / folder, ignore_errors=True)
-        for card in self.cards():
-            (self.root / PCI_DEVICES / card.pci_address / "driver").unlink(missing_ok=True)
+        for card, mig_enabled in zip(self.cards(), lasting, strict=False):
+            device = self.root / PCI_DEVICES / card.pci_address
+            for name in ("driver", MIG_MODE_FILE):
+                (device / name).unlink(missing_ok=True)
+            if mig_enabled:
+                (device / MIG_MODE_FILE).touch()
         self._write_where_possible({"proc/modules": "", "proc/devices": "Character devices:"})
 
     def cards(self) -> list[Card]:
@@ -211,8 +234,12 @@ class SimulatedNode:
 
     # The fault switch
 
-    def raise_xid(self, gpu: int, xid: int) -> None:
+    def raise_xid(self, gpu: int, xid: int, mig_device: int | None = None) -> None:
         with self._state(gpu) as state:
+            if mig_device is not None:
+                if mig_device >= len(places := state.mig_devices(gpu)):
+                    raise InputError(f"GPU {gpu} has no MIG device {mig_device}: see `nvidia-smi -L`")
+                gpu = places[mig_device]
             entry = state.shared.xids[state.shared.xid_count % MAX_XIDS]
             entry.gpu, entry.number = gpu, xid
             state.shared.xid_count += 1
@@ -234,6 +261,11 @@ class SimulatedNode:
                 raise InputError("this simulated node has no NVSwitch, so it has no fabric to stop")
             state.shared.fabric = Fabric.DOWN
 
+    def forbid_resets(self) -> None:
+        """As in some virtual machines, where an A100 changes its MIG mode only with a reboot."""
+        with self._state() as state:
+            state.shared.no_reset = 1
+
     def show_host_pids(self, *, everywhere: bool = True) -> None:
         """Have NVML list processes under PIDs that mean nothing to the caller, as older drivers do
         in a container. Without `everywhere`, callers in our own PID namespace still get true ones."""
@@ -244,7 +276,7 @@ class SimulatedNode:
     def heal(self) -> None:
         """End every fault."""
         with self._state() as state:
-            state.shared.hung = state.shared.host_pid_namespace = 0
+            state.shared.hung = state.shared.no_reset = state.shared.host_pid_namespace = 0
             if state.shared.fabric == Fabric.DOWN:
                 state.shared.fabric = Fabric.UP
             for gpu in state.shared.gpus:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntFlag
 
 from aliquot.core.errors import InputError
+from aliquot.sim.mig import A100_PROFILES, H100_PROFILES, InstanceProfile
 
 MAX_GPUS = 16
 
@@ -33,6 +34,7 @@ class Profile:
     max_watts: int
     nvlinks: int
     features: Feature
+    mig_profiles: tuple[InstanceProfile, ...] = ()
 
 
 _SERVER = Feature.DATA_CENTRE
@@ -49,9 +51,9 @@ PROFILES = {
     "V100": Profile("Tesla V100-SXM2-16GB",
         0x1DB1, 16384, 240, (7, 0), 80, 2048, 1530, 877, 900, 40, 300, 6, _SXM),
     "A100": Profile("NVIDIA A100-SXM4-40GB",
-        0x20B0, 40960, 518, (8, 0), 108, 2048, 1410, 1215, 1555, 50, 400, 12, _AMPERE),
+        0x20B0, 40960, 518, (8, 0), 108, 2048, 1410, 1215, 1555, 50, 400, 12, _AMPERE, A100_PROFILES),
     "H100": Profile("NVIDIA H100 80GB HBM3",
-        0x2330, 81559, 479, (9, 0), 132, 2048, 1980, 2619, 3350, 70, 700, 18, _HOPPER),
+        0x2330, 81559, 479, (9, 0), 132, 2048, 1980, 2619, 3350, 70, 700, 18, _HOPPER, H100_PROFILES),
     "L40S": Profile("NVIDIA L40S",
         0x26B9, 46068, 608, (8, 9), 142, 1536, 2520, 9001, 864, 35, 350, 0, _SERVER),
     "RTX3060": Profile("NVIDIA GeForce RTX 3060",

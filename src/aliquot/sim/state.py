@@ -16,12 +16,15 @@ from pathlib import Path
 from aliquot.core.errors import AliquotError
 from aliquot.core.quantities import MIB
 from aliquot.sim.hardware import Card
+from aliquot.sim.mig import InstanceProfile
 from aliquot.sim.profiles import MAX_GPUS
 
 STATE_PATH = Path("run/nvidia-persistenced/socket")
 MAGIC = b"ALIQSIM"
-VERSION = 1
+VERSION = 2
 MAX_XIDS = 64
+MIG_SLICES = 8
+_MAX_DEVICES = MAX_GPUS * (1 + MIG_SLICES)
 _Recent = c_uint64 * 12
 _LOCK = struct.Struct("hhqqi4x")
 # The first driver branch for each CUDA version.
@@ -38,6 +41,18 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class _MigProfile(Structure):
+    _fields_ = (
+        ("name", c_char * 16),
+        *_fields(c_uint32, "kind id slices most size starts"),
+        *_fields(c_uint32, "memory_mib multiprocessors copy_engines decoders jpeg_engines ofa_engines"),
+    )
+
+
+class _GPUInstance(Structure):
+    _fields_ = _fields(c_uint32, "profile id taken_slices")
+
+
 class _GPU(Structure):
     _fields_ = (
         ("name", c_char * 64),
@@ -49,6 +64,9 @@ class _GPU(Structure):
         *_fields(c_uint32, "lost compute_mode"),
         *_fields(c_uint64, "booked_until gpu_time bytes_moved bytes_to_host bytes_from_host"),
         ("recent", _Recent),
+        ("profiles", _MigProfile * 8),
+        ("instances", _GPUInstance * MIG_SLICES),
+        *_fields(c_uint32, "mig_mode pending_mig_mode taken_slices instance_start compute_slices"),
     )
 
 
@@ -57,7 +75,7 @@ class _Usage(Structure):
 
 
 class _Process(Structure):
-    _fields_ = (*_fields(c_uint64, "ticket valid_for pid pid_namespace"), ("usage", _Usage * MAX_GPUS))
+    _fields_ = (*_fields(c_uint64, "ticket valid_for pid pid_namespace"), ("usage", _Usage * _MAX_DEVICES))
 
 
 class _XID(Structure):
@@ -69,10 +87,10 @@ class State(Structure):
         ("magic", c_char * 8),
         *_fields(c_uint32, "version size"),
         ("driver_version", c_char * 32),
-        *_fields(c_uint32, "cuda_version gpu_count hung fabric"),
+        *_fields(c_uint32, "cuda_version gpu_count hung fabric no_reset"),
         *_fields(c_uint64, "host_pid_namespace loaded_at tickets xid_count"),
         ("xids", _XID * MAX_XIDS),
-        ("gpus", _GPU * MAX_GPUS),
+        ("gpus", _GPU * _MAX_DEVICES),
         ("processes", _Process * 1024),
     )
 
@@ -99,7 +117,15 @@ def _describe(card: Card) -> _GPU:
         idle_watts=profile.idle_watts,
         max_watts=profile.max_watts,
         bytes_per_nanosecond=profile.gigabytes_per_second,
+        profiles=tuple(map(_describe_instance_profile, profile.mig_profiles)),
+        mig_mode=card.mig_enabled,
+        pending_mig_mode=card.mig_enabled,
     )
+
+
+def _describe_instance_profile(profile: InstanceProfile) -> _MigProfile:
+    starts = sum(1 << start for start in profile.starts)
+    return _MigProfile(**profile._asdict() | {"name": profile.name.encode(), "starts": starts})
 
 
 def create_state(path: Path, cards: Sequence[Card], driver_version: str, fabric: Fabric) -> None:
@@ -138,6 +164,11 @@ class OpenState:
         used = self.shared.processes[: self.shared.tickets]
         found = [process for process in used if not alive or self._is_held(process.ticket)]
         return sorted(found, key=lambda process: int(process.ticket))
+
+    def mig_devices(self, gpu: int) -> list[int]:
+        """Their places in `shared.gpus`, in NVML's order."""
+        first = MAX_GPUS + gpu * MIG_SLICES
+        return [place for place in range(first, first + MIG_SLICES) if self.shared.gpus[place].compute_slices]
 
     def _is_held(self, ticket: int) -> bool:
         question = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 2 * ticket, 1, 0)

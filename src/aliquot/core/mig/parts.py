@@ -69,6 +69,8 @@ class MigDevice:
     gpu_slices: int
     compute_slices: int
     engines: Engines = Engines()
+    profile_id: int = 0
+    """NVML's number for its GPU instance's profile, as `nvidia-smi mig -lgip` shows it."""
 
 
 def profile_name(slices: int, memory_mib: int, card_memory: int, suffix: str = "") -> str:
@@ -77,7 +79,11 @@ def profile_name(slices: int, memory_mib: int, card_memory: int, suffix: str = "
     The gigabytes are whole eighths of the card's nominal size, not the instance's own memory rounded.
     """
     eighths = math.ceil(8 * memory_mib * MIB / card_memory)
-    return f"{slices}g.{(eighths * math.ceil(card_memory / GIB) + 4) // 8}gb{suffix}"
+    return nominal_name(slices, eighths, math.ceil(card_memory / GIB), suffix)
+
+
+def nominal_name(slices: int, eighths: int, card_gigabytes: int, suffix: str = "") -> str:
+    return f"{slices}g.{(eighths * card_gigabytes + 4) // 8}gb{suffix}"
 
 
 def device_profile(profile: str, gpu_slices: int, compute_slices: int) -> str:
