@@ -98,13 +98,14 @@ def test_a_missing_key_gets_a_suggestion():
 
 
 def test_what_has_no_effect_is_said():
-    text = "flags: {migStrategy: mixed, gdsEnabled: true}\n" + sliced("{name: mig-1g.5gb, replicas: 2}")
+    text = "flags: {migStrategy: mixed, gdsEnabled: true}\n" + sliced(
+        "{name: mig-1g.5gb, replicas: 2, enforce: true}"
+    )
     warnings = config(text + "  mps: {}\nextra: 1").warnings
     assert [warning.split(": ")[1] for warning in warnings] == [
         "extra",
         "flags.gdsEnabled",
-        "flags.migStrategy",
-        "sharing.timeSlicing.resources[0].name",
+        "sharing.timeSlicing.resources[0]",
     ]
 
 

@@ -8,15 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from aliquot.agent.settings import RUN_FOLDER, Settings
 from aliquot.gpu import device_files
 from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
-from aliquot.gpu.nvml import DriverMismatchError, NoDriverError, NVMLError
-from aliquot.gpu.nvml_process import NVMLProcess, end_process
+from aliquot.gpu.mig import layout_differs
+from aliquot.gpu.nvml import NVML, DriverMismatchError, NoDriverError, NVMLError
+from aliquot.gpu.nvml_process import START_SECONDS, NVMLProcess, end_process
 from aliquot.gpu.probe import ProbeFailure, probe
 from aliquot.gpu.survey import Inventory, Reading, take_inventory, take_reading, watch_xids
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 READ_SECONDS = 2.0
@@ -55,6 +58,7 @@ class Driver:
         self._probes: set[asyncio.Task[ProbeFailure | None]] = set()
         self._environment: dict[str, str] = {}
         self._review_at = 0.0
+        self._turn = asyncio.Lock()
 
     def withdraw(self, holder: str, reason: str) -> None:
         """Stop offering the GPUs and let go of the driver, until `release(holder)`."""
@@ -92,11 +96,26 @@ class Driver:
         task.add_done_callback(self._probes.discard)
         return await task
 
+    async def reconfigure(self, change: Callable[[NVML], T]) -> T:
+        """Run `change` as our only client of the driver, which a GPU's reset needs, then take stock anew."""
+        async with self._turn:
+            if self.problem or self.files is None:
+                raise NVMLError(self.problem.message if self.problem else "no NVIDIA driver is installed")
+            await self._close()
+            session = NVMLProcess(START_SECONDS)
+            try:
+                await self._start(session, self.files)
+                return await session.call(change)
+            finally:
+                await session.stop()
+                await self._step()
+
     async def run(self) -> None:
         try:
             while True:
                 self._wake.clear()
-                await self._step()
+                async with self._turn:
+                    await self._step()
                 self.looked.set()
                 self._on_change()
                 with suppress(TimeoutError):
@@ -140,11 +159,16 @@ class Driver:
                 await self._open(files)
                 # A driver that was being installed or loaded a moment ago has more files now.
                 self.files = await self._find_files() or files
-        assert self.inventory is not None
-        uuids = [gpu.uuid for gpu in self.inventory.gpus]
+        assert self.inventory is not None and self.files is not None
+        capable = [gpu for gpu in self.inventory.gpus if gpu.mig_capable]
+        differs = await self.nvml.call(layout_differs, capable) if capable else False
+        if differs:
+            await self._open(self.files)
+        uuids = [gpu.uuid for gpu in self.inventory.devices]
         for prepare in self.before_reading:
             prepare()
-        self.reading = await self.nvml.call(take_reading, uuids, len(self.unwatched) < len(uuids))
+        watched = len(self.unwatched) < len(self.inventory.gpus)
+        self.reading = await self.nvml.call(take_reading, uuids, watched)
         for listener in self.on_reading:
             listener(self.reading)
         if not uuids:
@@ -160,8 +184,7 @@ class Driver:
         self._environment = self._link_libraries(files)
         await self._load_unified_memory(files)
         self._make_device_files(None)
-        sysfs = self._host / self._settings.sysfs
-        await self.nvml.start(self._host / files.libraries[NVML_LIBRARY], sysfs, self._environment)
+        await self._start(self.nvml, files)
         inventory = await self.nvml.call(take_inventory)
         self._make_device_files(inventory)
         self.unwatched = await self.nvml.call(watch_xids, [gpu.uuid for gpu in inventory.gpus])
@@ -170,6 +193,10 @@ class Driver:
         known = self.inventory.gpus if self.inventory else ()
         lost = [gpu for gpu in known if gpu.index in inventory.lost and gpu.uuid not in found]
         self.inventory = replace(inventory, gpus=(*sorted([*inventory.gpus, *lost], key=lambda g: g.index),))
+
+    async def _start(self, session: NVMLProcess, files: DriverFiles) -> None:
+        sysfs = self._host / self._settings.sysfs
+        await session.start(self._host / files.libraries[NVML_LIBRARY], sysfs, self._environment)
 
     async def _close(self) -> None:
         for task in (probes := list(self._probes)):
@@ -203,7 +230,7 @@ class Driver:
                 await end_process(process)
 
     def _make_device_files(self, inventory: Inventory | None) -> None:
-        device_files.create_device_files(self._host, inventory.gpus if inventory else ())
+        device_files.create_device_files(self._host, inventory.devices if inventory else ())
         with suppress(OSError):
             if self._host.folder != Path("/") and self._host.folder.samefile("/proc/1/root"):
                 device_files.copy_device_files(self._host)

@@ -11,6 +11,7 @@ import msgspec
 from aliquot.agent.driver import Driver
 from aliquot.agent.settings import RUN_FOLDER, Settings
 from aliquot.agent.stored import Stored
+from aliquot.gpu.nvml import XIDEvent
 from aliquot.gpu.probe import ProbeFailure
 from aliquot.gpu.survey import Reading
 
@@ -105,9 +106,11 @@ class Health:
     def _observe(self, reading: Reading) -> None:
         after_quiet = time.monotonic() + self._settings.quiet_seconds
         for event in reading.xids:
-            # An XID without a GPU comes from one that no longer answers, or else could be from any.
-            for uuid in [event.uuid] if event.uuid else reading.problems or reading.processes:
-                self.xid_counts[uuid, event.xid] += 1
+            struck = self._struck_by(event, reading)
+            for uuid in struck:
+                # What strikes a whole card is counted there, and not again for each of its MIG devices.
+                if struck[uuid] not in struck:
+                    self.xid_counts[uuid, event.xid] += 1
                 self.last_xid[uuid] = event.xid
                 if event.xid not in self._settings.ignored_xids:
                     meaning = f" ({_XID_MEANINGS[event.xid]})" if event.xid in _XID_MEANINGS else ""
@@ -116,6 +119,22 @@ class Health:
             known = self.fault(uuid)
             reason, xid = (known.reason, known.xid) if known and known.xid else (problem, None)
             self._fail(uuid, Fault(reason, after_quiet, xid))
+
+    def _struck_by(self, event: XIDEvent, reading: Reading) -> dict[str, str | None]:
+        """The UUIDs that an XID concerns, each with its card's if it is a MIG device."""
+        # An XID without a GPU comes from one that no longer answers, or else could be from any.
+        cards = [event.uuid] if event.uuid else [*(reading.problems or reading.processes)]
+        gpus = self._driver.inventory.gpus if self._driver.inventory else ()
+        devices = [device for gpu in gpus if gpu.uuid in cards for device in gpu.mig_devices]
+        inside = [
+            device
+            for device in devices
+            if event.uuid
+            and device.gpu_instance == event.gpu_instance
+            and event.compute_instance in (None, device.compute_instance)
+        ]
+        parts: dict[str, str | None] = {device.uuid: device.parent for device in inside or devices}
+        return parts if inside else dict.fromkeys(cards) | parts
 
     def _pass(self, uuid: str) -> None:
         assert self._driver.inventory is not None

@@ -8,14 +8,17 @@ import msgspec
 from aliquot.core.documents import Document, Meaning, read_file
 from aliquot.core.documents.spelling import closest
 from aliquot.core.errors import InputError
+from aliquot.core.mig.layouts import is_layouts
 
 CONFIG = "device-plugin config"
 """What a document without a `kind` is taken for."""
+MIG_LAYOUTS = "MIG layouts"
 
 # By `kind`, the function that explains a document: `(Document) -> Meaning`. It raises `document.error`
 # for a mistake and calls `document.warn` for what is accepted but not acted on.
 KINDS: dict[str, str] = {
     CONFIG: "aliquot.core.config:explain",
+    MIG_LAYOUTS: "aliquot.core.mig.layouts:explain",
     # Node set-up
     "NodeFeatureRule": "aliquot.core.feature_rules:explain",
     "NodeConfigItem": "aliquot.core.node_config.reading:explain",
@@ -76,7 +79,7 @@ def _check_file(file: str) -> list[Checked]:
 
 
 def _check(document: Document) -> Checked:
-    kind = document.kind or CONFIG
+    kind = document.kind or (MIG_LAYOUTS if is_layouts(document) else CONFIG)
     checked = Checked(document.source, kind, document.name)
     try:
         if kind in KINDS:

@@ -11,7 +11,8 @@ from aliquot.core import feature_rules, labels
 from aliquot.core.config import Config, read_config
 from aliquot.core.documents import read_file, suggestion
 from aliquot.core.errors import InputError
-from aliquot.core.offers import assign_rules
+from aliquot.core.mig.labels import device_labels
+from aliquot.core.mig.offers import choose_strategy, offer_rules
 from aliquot.gpu.driver_files import NVML_LIBRARY, find_driver
 from aliquot.gpu.nvml import NVML, NoDriverError, NVMLError
 from aliquot.gpu.survey import Inventory, take_inventory
@@ -51,10 +52,11 @@ def command(
         if labels.GPU_PRESENT in found or not isinstance(error, NoDriverError):
             warnings.append(f"the labels that need a driver are left out: {error}")
     else:
-        rules, unmatched = assign_rules(config, inventory.gpus)
+        strategy, _ = choose_strategy(None, config)
+        rules, unmatched = offer_rules(config, strategy, inventory.gpus)
         warnings += [*unmatched, *inventory.lost.values()]
         found |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
-        found |= labels.gpu_labels(inventory.gpus, rules, hardware.pci, hardware.product)
+        found |= device_labels(inventory.gpus, strategy, rules, hardware.pci, hardware.product)
         if config.timestamp_label:
             found[labels.TIMESTAMP] = str(int(time.time()))
     if rule_files:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,6 +21,7 @@ _PREFIX = "nvidia.com/"
 _RESOURCE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?")
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _MIG_DEVICE = re.compile(r"[0-9]+:[0-9]+|MIG-\S+")
+_MIG_RESOURCE = re.compile(r"nvidia\.com/mig-([1-8]c\.)?[1-8]g\.[0-9]+gb([-.][a-z.]+)?")
 
 
 class _Section(msgspec.Struct, rename="camel", kw_only=True):
@@ -69,7 +70,7 @@ class _LabelFlags(_Section):
 
 
 class _Flags(_Section):
-    mig_strategy: Literal["none", "single", "mixed"] = "none"
+    mig_strategy: Literal["none", "single", "mixed"] | None = None
     plugin: _PluginFlags = msgspec.field(default_factory=_PluginFlags)
     gfd: _LabelFlags = msgspec.field(default_factory=_LabelFlags)
     fail_on_init_error: Any = None
@@ -99,7 +100,7 @@ class SharingRule:
     resource: str = GPUS
     replicas: int = 1
     devices: int | tuple[int | str, ...] | None = None
-    """How many GPUs, or which by index or UUID. None is all that no other rule takes."""
+    """How many GPUs, or which by index, UUID or `GPU:MIG`. None is all that no other rule takes."""
     enforce: bool = False
     one_per_container: bool = False
     slices: tuple[Slices, ...] = ()
@@ -123,6 +124,9 @@ class Config:
     """Whether replicas come from the busiest GPU first, and not from the least busy."""
     timestamp_label: bool = True
     warnings: tuple[str, ...] = ()
+    mig_strategy: str | None = None
+    mig_rules: Mapping[str, tuple[SharingRule, ...]] = field(default_factory=dict)
+    """By the name that the strategy `mixed` gives the MIG devices that they share."""
 
 
 def read_config(document: Document) -> Config:
@@ -131,8 +135,6 @@ def read_config(document: Document) -> Config:
         hint = "add 'kind'" if "apiVersion" in keys else "expected 'version', 'flags' or 'sharing'"
         raise document.error((), f"this is neither a device-plugin config nor a Kubernetes object: {hint}")
     _warn_of_idle_fields(document, file, ())
-    if file.flags.mig_strategy != "none":
-        document.warn(("flags", "migStrategy"), "not acted on: a GPU in MIG mode is not offered")
     if file.sharing.fractional is None and document.node("sharing", "fractional"):
         file.sharing.fractional = _Block()
     rules = {
@@ -140,6 +142,7 @@ def read_config(document: Document) -> Config:
         **_read_block(document, file.sharing.fractional, Offer.FRACTIONAL),
         **_read_block(document, file.sharing.mps, Offer.MPS),
     }
+    mig_rules = _take_mig_rules(document, rules)
     _let_mps_win(document, rules)
     _check_together(document, rules)
     return Config(
@@ -147,6 +150,8 @@ def read_config(document: Document) -> Config:
         packed=file.flags.plugin.shared_devices_allocation_policy == "packed",
         timestamp_label=not file.flags.gfd.no_timestamp,
         warnings=tuple(document.warnings),
+        mig_strategy=file.flags.mig_strategy,
+        mig_rules=mig_rules,
     )
 
 
@@ -167,7 +172,13 @@ def explain(document: Document) -> Meaning:
         summary.append(f"Every GPU is offered whole, as {GPUS}.")
     elif all(rule.devices is not None for rule in config.rules):
         summary.append(f"Any other GPU goes to one container at a time, as {GPUS}.")
-    return Meaning(summary, {"rules": config.rules, "packed": config.packed})
+    for name, rules in config.mig_rules.items():
+        summary += [
+            f"With the MIG strategy mixed, {'every' if rule.devices is None else 'each chosen'} {name} "
+            f"is offered as {rule.replicas} x {rule.resource}."
+            for rule in rules
+        ]
+    return Meaning(summary, {"rules": config.rules, "packed": config.packed, "migRules": config.mig_rules})
 
 
 def _sentence(rule: SharingRule, alone: bool) -> str:
@@ -194,12 +205,12 @@ def _sentence(rule: SharingRule, alone: bool) -> str:
 
 
 def _warn_of_idle_fields(document: Document, section: _Section, at: Location) -> None:
-    for field in msgspec.structs.fields(section):
-        value = getattr(section, field.name)
+    for each in msgspec.structs.fields(section):
+        value = getattr(section, each.name)
         if isinstance(value, _Section):
-            _warn_of_idle_fields(document, value, (*at, field.encode_name))
-        elif field.type is Any and value:
-            document.warn((*at, field.encode_name), "not acted on")
+            _warn_of_idle_fields(document, value, (*at, each.encode_name))
+        elif each.type is Any and value:
+            document.warn((*at, each.encode_name), "not acted on")
 
 
 def _read_block(document: Document, block: _Block | None, offer: Offer) -> dict[Location, SharingRule]:
@@ -216,17 +227,38 @@ def _read_block(document: Document, block: _Block | None, offer: Offer) -> dict[
         name = _resource_name(document, entry.name, (*here, "name"))
         if name.startswith(f"{_PREFIX}mig-") and offer is Offer.MPS:
             raise document.error((*here, "name"), "MPS does not share MIG devices: use timeSlicing for them")
-        if name.startswith(f"{_PREFIX}mig-"):
-            document.warn((*here, "name"), "not acted on: MIG devices are not offered")
-        elif name != GPUS:
-            hint = f"write {GPUS}, and use 'rename' to offer it under another name"
+        if name != GPUS and not _MIG_RESOURCE.fullmatch(name):
+            hint = f"write {GPUS} or one such as {_PREFIX}mig-1g.5gb, and use 'rename' for another name"
             raise document.error((*here, "name"), f"there is no resource {name!r} to share: {hint}")
+        if name != GPUS and (offer is Offer.FRACTIONAL or entry.enforce):
+            document.warn(here, "not acted on: MIG devices are shared only by timeSlicing without 'enforce'")
         else:
-            rules[here] = _read_entry(document, block, entry, offer, here)
+            rules[here] = _read_entry(document, block, entry, name, offer, here)
     return rules
 
 
-def _read_entry(document: Document, block: _Block, entry: _Entry, offer: Offer, at: Location) -> SharingRule:
+def _take_mig_rules(
+    document: Document, rules: dict[Location, SharingRule]
+) -> dict[str, tuple[SharingRule, ...]]:
+    """Moves them out of `rules`. Each kind of MIG device is shared apart from all else."""
+    by_name: dict[str, dict[Location, SharingRule]] = {}
+    for at in list(rules):
+        if (node := document.node(*at, "name")) and "mig-" in (name := node.written or ""):
+            by_name.setdefault(_PREFIX + name.removeprefix(_PREFIX), {})[at] = rules.pop(at)
+    of_gpus = {GPUS, *(rule.resource for rule in rules.values())}
+    for alike in by_name.values():
+        _check_together(document, alike)
+        for at, rule in alike.items():
+            if rule.resource in of_gpus:
+                raise document.error(
+                    (*at, "rename"), f"GPUs are offered as {rule.resource}: choose another name"
+                )
+    return {name: tuple(alike.values()) for name, alike in by_name.items()}
+
+
+def _read_entry(
+    document: Document, block: _Block, entry: _Entry, name: str, offer: Offer, at: Location
+) -> SharingRule:
     devices = _read_devices(document, entry, (*at, "devices"))
     given = block.fail_requests_greater_than_one
     only_one = offer is Offer.MPS if given is None else given
@@ -241,13 +273,13 @@ def _read_entry(document: Document, block: _Block, entry: _Entry, offer: Offer, 
         return SharingRule(offer, GPUS, entry.replicas or FRACTIONAL_REPLICAS, devices, True, only_one)
     if entry.replicas is None:
         raise document.error(at, "'replicas' is missing: say how many containers may share a GPU")
-    resource = f"{GPUS}.shared" if block.rename_by_default and entry.replicas > 1 else GPUS
+    resource = f"{name}.shared" if block.rename_by_default and entry.replicas > 1 else name
     if entry.rename:
         resource = _resource_name(document, entry.rename, (*at, "rename"))
     if entry.replicas == 1 and not (offer is Offer.MPS and entry.memory_gb):
         return SharingRule(Offer.WHOLE, resource, devices=devices)
-    if devices is not None and resource == GPUS:
-        problem = f"whole GPUs and replicas are both {GPUS}, so a pod cannot choose: set 'rename'"
+    if devices is not None and resource == name:
+        problem = f"whole GPUs and replicas are both {name}, so a pod cannot choose: set 'rename'"
         document.warn((*at, "devices"), problem)
     if offer is not Offer.MPS:
         return SharingRule(offer, resource, entry.replicas, devices, bool(entry.enforce), only_one)
@@ -281,7 +313,7 @@ def _read_devices(document: Document, entry: _Entry, at: Location) -> int | tupl
         elif _UUID.fullmatch(text):
             devices.append("GPU-" + text[4:].lower())
         elif _MIG_DEVICE.fullmatch(text):
-            document.warn((*at, position), "not acted on: MIG devices are not offered")
+            devices.append(text[:4] + text[4:].lower())
         else:
             raise document.error((*at, position), f"{text!r} is not a GPU: give an index or a GPU-... UUID")
     return tuple(dict.fromkeys(devices))

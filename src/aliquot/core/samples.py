@@ -31,6 +31,10 @@ class Sensor(StrEnum):
     PCIE_RECEIVED_PER_SECOND = auto()
 
 
+PER_INSTANCE = frozenset({Sensor.ENGINE_ACTIVE, Sensor.TENSOR_ACTIVE, Sensor.DRAM_ACTIVE})
+"""What each GPU instance of a card in MIG mode has a figure of its own for."""
+
+
 @dataclass(frozen=True)
 class Sample:
     sensors: dict[Sensor, float] = field(default_factory=dict)

@@ -35,6 +35,9 @@ class XIDEvent:
     uuid: str | None
     """None if the driver could not say which GPU."""
     xid: int
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+    """Both are None unless the fault was inside one."""
 
 
 _PCI_PATHS = {
@@ -44,6 +47,7 @@ _PCI_PATHS = {
     pynvml.NVML_TOPOLOGY_HOSTBRIDGE: PCIPath.HOST_BRIDGE,
     pynvml.NVML_TOPOLOGY_NODE: PCIPath.SAME_CPU,
 }
+_NO_INSTANCE = 0xFFFFFFFF
 _ABSENT = {
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -110,6 +114,7 @@ class NVML:
             pynvml.nvmlInit()
         self._sysfs = sysfs
         self._handles: dict[str, Any] = {}
+        self._in_mig_mode: set[str] = set()
         self._events: Any = None
 
     def __enter__(self) -> Self:
@@ -158,12 +163,14 @@ class NVML:
             return _memory(self.handle(uuid))
 
     def processes(self, uuid: str) -> list[GPUProcess]:
-        """Compute and graphics processes and MPS clients, each once."""
+        """Compute and graphics processes and MPS clients, each once. A MIG device's are not its card's."""
         with translated(f"list the processes on {uuid}"):
             handle = self.handle(uuid)
             graphics = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
             compute = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
             clients = optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+        if uuid in self._in_mig_mode:
+            return []
         by_pid = {process.pid: process.usedGpuMemory for process in [*clients, *graphics, *compute]}
         return [GPUProcess(pid, memory) for pid, memory in by_pid.items()]
 
@@ -212,7 +219,10 @@ class NVML:
                 return None
         # A lost GPU cannot be asked for its UUID, so it is recognised by its handle.
         uuids = {bytes(handle): uuid for uuid, handle in self._handles.items()}
-        return XIDEvent(uuids.get(bytes(event.device)), event.eventData)
+        place = (
+            None if id_ == _NO_INSTANCE else id_ for id_ in (event.gpuInstanceId, event.computeInstanceId)
+        )
+        return XIDEvent(uuids.get(bytes(event.device)), event.eventData, *place)
 
     def handle(self, uuid: str) -> Any:
         """pynvml's, for this package's other modules."""
@@ -232,6 +242,8 @@ class NVML:
         address = _pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
         memory = _memory(handle)
         mig_modes = optional(pynvml.nvmlDeviceGetMigMode, handle)
+        mig_enabled = mig_modes is not None and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        (self._in_mig_mode.add if mig_enabled else self._in_mig_mode.discard)(uuid)
         minor = optional(pynvml.nvmlDeviceGetMinorNumber, handle)
         return GPU(
             uuid=uuid,
@@ -244,7 +256,8 @@ class NVML:
             compute_capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
             numa_node=self._numa_node(address),
             mig_capable=mig_modes is not None,
-            mig_enabled=mig_modes is not None and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+            mig_enabled=mig_enabled,
+            mig_pending=mig_modes is not None and mig_modes[0] != mig_modes[1],
         )
 
     def _numa_node(self, address: str) -> int | None:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import pynvml
 
 from aliquot.core.quantities import KIB, MIB
-from aliquot.core.samples import Sample, Sensor
+from aliquot.core.samples import PER_INSTANCE, Sample, Sensor
 from aliquot.gpu.mps import is_server
 from aliquot.gpu.nvml import NVML, NVMLError, translated
 
@@ -75,13 +75,13 @@ def _value_of(field: Any) -> float | None:
 
 
 class _Sampler:
-    """One GPU, and what its rates are measured against."""
+    """One GPU, and what its rates are measured against. `card` is the same, or a MIG device's parent."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, card: Any) -> None:
         self._handle = handle
         self._nvlink: tuple[float, float] | None = None
         self._activity_since = 0
-        support = _attempt(pynvml.nvmlGpmQueryDeviceSupport, handle)
+        support = _attempt(pynvml.nvmlGpmQueryDeviceSupport, card)
         has_gpm = support is not None and support.isSupportedDevice
         self._gpm_samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)] if has_gpm else []
         self._has_gpm_sample = False
@@ -107,9 +107,12 @@ class _Sampler:
         before, self._nvlink = self._nvlink, (time.monotonic(), mib)
         return None if before is None else max(mib - before[1], 0) / (self._nvlink[0] - before[0])
 
+    def _take_gpm_sample(self, sample: Any) -> None:
+        pynvml.nvmlGpmSampleGet(self._handle, sample)
+
     def _gpm(self) -> dict[Sensor, float]:
         before, now = self._gpm_samples
-        pynvml.nvmlGpmSampleGet(self._handle, now)
+        self._take_gpm_sample(now)
         self._gpm_samples.reverse()
         if not self._has_gpm_sample:
             self._has_gpm_sample = True
@@ -145,6 +148,22 @@ class _Sampler:
         return weights
 
 
+class _MigSampler(_Sampler):
+    """Only what is the instance's own. Asked for power and the like, NVML would give the whole card's."""
+
+    def __init__(self, handle: Any) -> None:
+        self._card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        self._gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+        super().__init__(handle, self._card)
+
+    def sensors(self) -> dict[Sensor, float]:
+        found = (_attempt(self._gpm) if self._gpm_samples else None) or {}
+        return {sensor: value for sensor, value in found.items() if sensor in PER_INSTANCE}
+
+    def _take_gpm_sample(self, sample: Any) -> None:
+        pynvml.nvmlGpmMigSampleGet(self._card, self._gpu_instance, sample)
+
+
 _samplers: WeakKeyDictionary[NVML, dict[str, _Sampler]] = WeakKeyDictionary()
 
 
@@ -156,7 +175,10 @@ def take_samples(nvml: NVML, uuids: Iterable[str]) -> dict[str, Sample]:
             memory, processes = nvml.memory(uuid), nvml.processes(uuid)
             if uuid not in samplers:
                 with translated(f"sample {uuid}"):
-                    samplers[uuid] = _Sampler(nvml.handle(uuid))
+                    handle = nvml.handle(uuid)
+                    samplers[uuid] = (
+                        _MigSampler(handle) if uuid.startswith("MIG-") else _Sampler(handle, handle)
+                    )
         except NVMLError as error:
             samples[uuid] = Sample(problem=str(error))
             continue

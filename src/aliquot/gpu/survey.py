@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from aliquot.core.gpus import GPU, GPUProcess, Link, with_mig_devices
+from aliquot.core.gpus import GPU, GPUProcess, Link, LostGPU, with_mig_devices
+from aliquot.gpu.mig import with_layout
 from aliquot.gpu.nvml import NVML, GPULostError, NVMLError, XIDEvent
 from aliquot.gpu.traits import read_traits
 
@@ -39,11 +40,18 @@ class Reading:
 
 
 def take_inventory(nvml: NVML) -> Inventory:
-    found = nvml.survey()
+    found = [_with_layout(nvml, gpu) for gpu in nvml.survey()]
     gpus = tuple(gpu for gpu in found if isinstance(gpu, GPU))
     lost = {gpu.index: gpu.reason for gpu in found if not isinstance(gpu, GPU)}
     traits = {gpu.uuid: read_traits(nvml, gpu.uuid) for gpu in gpus}
     return Inventory(nvml.driver_version(), nvml.cuda_version(), gpus, lost, nvml.links(gpus), traits)
+
+
+def _with_layout(nvml: NVML, gpu: GPU | LostGPU) -> GPU | LostGPU:
+    try:
+        return with_layout(nvml, gpu) if isinstance(gpu, GPU) else gpu
+    except NVMLError as error:
+        return LostGPU(gpu.index, str(error))
 
 
 def watch_xids(nvml: NVML, uuids: list[str]) -> list[str]:

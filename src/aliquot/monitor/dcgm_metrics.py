@@ -1,7 +1,7 @@
 """The card's own figures, under dcgm-exporter's default names and labels."""
 
 from aliquot.core.quantities import MIB
-from aliquot.core.samples import Sensor
+from aliquot.core.samples import PER_INSTANCE, Sensor
 from aliquot.monitor.exposition import Exposition, Metric, labels
 from aliquot.monitor.snapshot import GPUUse, Snapshot
 
@@ -48,7 +48,8 @@ LAST_XID = _device("XID_ERRORS", "The last XID, or 0.")
 
 
 def _labels_of(snapshot: Snapshot, use: GPUUse) -> str:
-    gpu = use.gpu
+    mig = use.gpu.mig
+    gpu = next((each.gpu for each in snapshot.gpus if mig and each.gpu.uuid == mig.parent), use.gpu)
     text = labels(
         gpu=gpu.index,
         UUID=gpu.uuid,
@@ -60,18 +61,28 @@ def _labels_of(snapshot: Snapshot, use: GPUUse) -> str:
         hostname=snapshot.node,
         DCGM_FI_DRIVER_VERSION=snapshot.driver_version,
     )
+    if mig:
+        text += "," + labels(GPU_I_PROFILE=mig.instance_profile, GPU_I_ID=mig.gpu_instance)
     # On a shared card these figures are no pod's own, and repeating them for each would spoil sums.
-    if owner := use.owner:
+    if (owner := use.owner) and not (mig and mig.compute_slices < mig.gpu_slices):
         text += "," + labels(container=owner.name, namespace=owner.namespace, pod=owner.pod)
     return text
 
 
 def add_dcgm_metrics(exposition: Exposition, snapshot: Snapshot) -> None:
+    """Under MIG each figure is served once: for the card, or else for each GPU instance."""
+    served = set()
     for use in snapshot.gpus:
-        card = _labels_of(snapshot, use)
+        if mig := use.gpu.mig:
+            if (mig.parent, mig.gpu_instance) in served:
+                continue
+            served.add((mig.parent, mig.gpu_instance))
+        card, divided = _labels_of(snapshot, use), bool(use.gpu.mig_devices)
         for sensor, metric in SENSORS.items():
-            exposition.add(metric, card, use.sensors.get(sensor))
-        if memory := use.memory:
+            exposition.add(
+                metric, card, None if divided and sensor in PER_INSTANCE else use.sensors.get(sensor)
+            )
+        if (memory := use.memory) and not divided:
             for metric, size in ((FREE, memory.free), (USED, memory.used), (RESERVED, memory.reserved)):
                 exposition.add(metric, card, size // MIB)
         if use.xid_counts is not None:

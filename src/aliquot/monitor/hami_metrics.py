@@ -41,7 +41,8 @@ def _add_tenant(exposition: Exposition, use: GPUUse, tenant: TenantUse) -> None:
 
 def add_hami_metrics(exposition: Exposition, snapshot: Snapshot) -> None:
     for use in snapshot.gpus:
-        _add_card(exposition, snapshot.node, use)
+        if not use.gpu.mig:
+            _add_card(exposition, snapshot.node, use)
         for tenant in use.tenants:
             _add_tenant(exposition, use, tenant)
     exposition.add(BUILD, f"{_ZONE},{labels(version=f'aliquot-{__version__}')}", 1)

@@ -29,7 +29,7 @@ REFUSALS = Metric("aliquot_tenant_refusals_total", "Allocations that the limiter
 def _add_gpu(exposition: Exposition, card: str, use: GPUUse) -> None:
     exposition.add(HEALTHY, card, not use.problem)
     exposition.add(TENANTS, card, len(use.tenants))
-    exposition.add(USABLE, card, use.gpu.usable_memory)
+    exposition.add(USABLE, card, None if use.gpu.mig_devices else use.gpu.usable_memory)
     exposition.add(STRANGERS, card, len(use.strangers))
     exposition.add(STRANGERS_MEMORY, card, sum(stranger.memory or 0 for stranger in use.strangers))
     if use.xid_counts is not None:

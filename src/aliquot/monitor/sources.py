@@ -46,14 +46,14 @@ class Machine:
     def snapshot(self) -> Snapshot:
         """Rates are since the one before, so the first has none."""
         inventory = self._inventory
-        samples = take_samples(self._nvml, [gpu.uuid for gpu in inventory.gpus])
+        samples = take_samples(self._nvml, [gpu.uuid for gpu in inventory.devices])
         tenants, now = self._state.tenants(), time.monotonic()
         claims = {uuid: _claims_on(uuid, sample, tenants) for uuid, sample in samples.items()}
         return Snapshot(
             node=socket.gethostname(),
             driver_version=inventory.driver_version,
             cuda_version="{}.{}".format(*inventory.cuda_version),
-            gpus=self._attribution.next_round(now, inventory.gpus, samples, claims, process_name),
+            gpus=self._attribution.next_round(now, inventory.devices, samples, claims, process_name),
             lost=inventory.lost,
         )
 

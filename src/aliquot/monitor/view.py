@@ -98,13 +98,13 @@ def _stranger_rows(page: _Page, use: GPUUse, stranger: Stranger) -> Iterator[Tex
 def _gpu_rows(page: _Page, use: GPUUse) -> Iterator[Text]:
     gpu, units = use.gpu, {Sensor.CELSIUS: " C", Sensor.WATTS: " W"}
     readings = [f"{use.sensors[sensor]:.0f}{unit}" for sensor, unit in units.items() if sensor in use.sensors]
-    yield page.ends(Text(f"GPU {gpu.index}  {_printable(gpu.name)}", "bold"), "  ".join(readings))
+    yield page.ends(Text(f"GPU {gpu.number}  {_printable(gpu.name)}", "bold"), "  ".join(readings))
     if use.problem:
         yield Text(f"  {_printable(use.problem)}", "red")
     used = use.memory.used if use.memory else None
-    if use.sensors:
+    if use.sensors or (gpu.mig and use.memory):
         yield page.row(
-            "whole card",
+            "whole instance" if gpu.mig else "whole card",
             page.bar(used, gpu.usable_memory, "green"),
             _size(used, gpu.usable_memory) if use.memory else "shared with host",
             page.bar(use.busy, 1, "cyan"),

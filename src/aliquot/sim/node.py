@@ -66,6 +66,10 @@ def _make_device_file(path: Path, major: int, minor: int) -> None:
     path.chmod(0o666)
 
 
+def _can_do_mig(cards: Sequence[Card]) -> bool:
+    return any(card.profile.mig_profiles for card in cards)
+
+
 class SimulatedNode:
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
@@ -121,8 +125,9 @@ class SimulatedNode:
             cards = [replace(card, minor=len(cards) - 1 - card.minor) for card in cards]
         fabric = Fabric.UP if has_nvswitch(hardware) else Fabric.NONE
         create_state(self.root / STATE_PATH, cards, version, fabric)
-        (self.root / "dev/nvidia-caps").mkdir(parents=True, exist_ok=True)
-        for minor in (1, 2):
+        (self.root / "dev").mkdir(exist_ok=True)
+        for minor in (1, 2) if _can_do_mig(cards) else ():
+            (self.root / "dev/nvidia-caps").mkdir(exist_ok=True)
             _make_device_file(self.root / f"dev/nvidia-caps/nvidia-cap{minor}", _CAPS_MAJOR, minor)
         _make_device_file(self.root / "dev/nvidiactl", _NVIDIA_MAJOR, 255)
         _make_device_file(self.root / "dev/nvidia-uvm", _UVM_MAJOR, 0)
@@ -156,8 +161,9 @@ class SimulatedNode:
             "proc/modules": "nvidia_uvm 2166784 0 - Live 0x0\nnvidia 14381056 1 nvidia_uvm, Live 0x0",
             "proc/devices": f"Character devices:\n{_NVIDIA_MAJOR} nvidia\n{_NVIDIA_MAJOR} nvidiactl\n"
             f"{_CAPS_MAJOR} nvidia-caps\n{_UVM_MAJOR} nvidia-uvm\n\nBlock devices:",
-            "proc/driver/nvidia-caps/mig-minors": capability_minors(len(cards)),
         }
+        if _can_do_mig(cards):
+            files["proc/driver/nvidia-caps/mig-minors"] = capability_minors(len(cards))
         for card in cards:
             files[f"proc/driver/nvidia/gpus/{card.pci_address}/information"] = (
                 f"Model: \t\t {card.profile.name}\nGPU UUID: \t {card.uuid}\n"

@@ -72,6 +72,10 @@ class MigDevice:
     profile_id: int = 0
     """NVML's number for its GPU instance's profile, as `nvidia-smi mig -lgip` shows it."""
 
+    @property
+    def instance_profile(self) -> str:
+        return self.profile.removeprefix(f"{self.compute_slices}c.")
+
 
 def profile_name(slices: int, memory_mib: int, card_memory: int, suffix: str = "") -> str:
     """The one source of names for resources, labels and layouts, so that they cannot disagree.
