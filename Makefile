@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-packages sanitize e2e crds lint format
+.PHONY: setup demo test test-packages test-installs sanitize cluster-tools e2e crds lint format
 
 # Every target does its own set-up, so a fresh clone needs only Python and make.
 setup: .venv/installed
@@ -18,7 +18,7 @@ demo: setup
 	@$(BIN)/aliquot demo
 
 test: setup
-	$(BIN)/pytest --ignore tests/e2e --ignore tests/packages $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/e2e --ignore tests/packages $(ARGS)
 
 # The limiter's C tests again, under each sanitizer. Needs the system's C compiler.
 sanitize: setup
@@ -29,9 +29,16 @@ sanitize: setup
 test-packages: setup
 	$(BIN)/pytest tests/packages $(ARGS)
 
+test-installs: setup
+	.ci/try-installs
+
+cluster-tools: setup
+	dev/cluster install
+	dev/cluster prometheus
+
 # Needs root. Uses the cluster that is up, or starts one and stops it afterwards.
 e2e: setup
-	dev/cluster test $(ARGS)
+	dev/cluster test -n 4 --dist loadgroup $(ARGS)
 
 crds: .venv/installed
 	$(BIN)/python deploy/generate_crds.py

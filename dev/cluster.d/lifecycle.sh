@@ -3,7 +3,7 @@
 
 build_package() { is_unpacked || make -s -C "$REPO" setup >&2; }
 
-install_everything() {
+cmd_install() {
   local download package
   install_system_packages ip:iproute2 openssl:openssl make:make \
     buildah:buildah netavark:netavark mmdebstrap:mmdebstrap
@@ -66,7 +66,7 @@ cmd_up() { # HELM ARGS
   ((${#words[@]} >= 1 && ${#words[@]} <= 9)) || die "GPUS must have one to nine words, such as \"2xT4 2xA100\""
   [[ " $GPUS " != *" host "* || ${#words[@]} == 1 ]] || die "GPUS=host must stand alone: nodes cannot share real GPUs"
   check_machine
-  if is_unpacked; then check_unpacked; else install_everything; fi
+  if is_unpacked; then check_unpacked; else cmd_install; fi
   start_control_plane "${words[*]}"
   for n in $(node_numbers); do spawn "node-$n" "$n" _node "$n"; done
   prepare_image

@@ -1,5 +1,7 @@
 """Fixtures for the cluster tests. Each test leaves the shared cluster as it found it."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.e2e.cluster import Cluster
@@ -20,6 +22,15 @@ def cluster():
 def pods(cluster):
     with Pods(cluster) as made:
         yield made
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of one cluster take turns on it, in one worker."""
+    for item in items:
+        shares_cluster = "cluster" in item.fixturenames and not hasattr(item.module, "cluster")
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.xdist_group("shared" if shares_cluster else item.path.stem))
 
 
 @pytest.hookimpl(wrapper=True)
