@@ -16,10 +16,7 @@ NODE = "node-1"
 
 
 def processes(cluster):
-    pod = cluster.ready_pod("agent", NODE)
-    task = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
-    listing = cluster.on(NODE, "ctr", "-n", "k8s.io", "tasks", "ps", task)
-    return [line.split()[0] for line in listing.splitlines()[1:]]
+    return cluster.process_ids("agent", NODE)[1]
 
 
 def cpu_seconds(cluster):

@@ -240,8 +240,16 @@ class Cluster:
             for container in pod["status"].get("containerStatuses", ()):
                 if container["name"] == daemon and "running" in container["state"]:
                     task = container["containerID"].removeprefix("containerd://")
-                    kill = ["ctr", "-n", "k8s.io", "tasks", "kill", "--all", "--signal", "SIGKILL", task]
+                    kill = ["ctr", "-n", "k8s.io", "tasks", "kill", "--all", "--signal=SIGKILL", task]
                     self.on(pod["spec"]["nodeName"], *kill, check=False)
+
+    def process_ids(self, component, node=""):
+        """The node of the agent or the controller, and the IDs there of its container's processes."""
+        pod = self.ready_pod(component, node)
+        (container,) = (each for each in pod["status"]["containerStatuses"] if each["name"] == component)
+        task, node = container["containerID"].removeprefix("containerd://"), pod["spec"]["nodeName"]
+        listing = self.on(node, "ctr", "-n", "k8s.io", "tasks", "ps", task)
+        return node, [line.split()[0] for line in listing.splitlines()[1:]]
 
     def restart(self, component, node=""):
         """Kills the agent or the controller, and waits until its next process is ready."""

@@ -1,12 +1,8 @@
 """Fractional pods from `kubectl apply` to the limiter, with real kubelets."""
 
 import json
-import os
-import random
 import re
-import time
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 import yaml
@@ -14,7 +10,7 @@ import yaml
 from aliquot.core.pod_grants import read_grant
 from aliquot.core.pods import read_pod
 from aliquot.kube.kinds import PODS
-from tests.e2e.cluster import REPO, Refused
+from tests.e2e.cluster import REPO
 from tests.e2e.node_programs import describe, gpus
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import IMAGE, container
@@ -118,75 +114,4 @@ def test_the_example_runs_and_status_why_and_metrics_tell_the_truth(cluster, pod
     metrics = cluster.call("GET", f"{PODS.path(namespace=cluster.namespace)}/{controller}:8080/proxy/metrics")
     assert re.search(
         rf'^hami_gpu_memory_allocated_bytes{{.*"{uuid}".*}} {10000 << 20}$', metrics, re.MULTILINE
-    )
-
-
-def test_nothing_is_overbooked_misgranted_or_leaked_when_daemons_are_killed(cluster, pods, cards):
-    """Set ALIQUOT_CHAOS_SEED and ALIQUOT_CHAOS_STEPS for other and longer runs."""
-    chance = random.Random(int(os.environ.get("ALIQUOT_CHAOS_SEED", "1")))
-    steps = int(os.environ.get("ALIQUOT_CHAOS_STEPS", "24"))
-    daemons = ["controller", "agent", "kubelet"] * max(steps // 24, 1)
-    kills = dict(zip(chance.sample(range(3, steps - 4), len(daemons)), daemons, strict=True))
-    living, checked = [], set()
-
-    def check():
-        listed = pods.all()
-        assert_not_overbooked(listed, cards)
-        for pod in listed:
-            name = pod["metadata"]["name"]
-            if pod["status"]["phase"] == "Running" and name not in checked:
-                with suppress(Refused):  # the kubelet, which serves logs, may be down
-                    if seen := re.findall(r"^(GPU-\S+), (\d+)$", pods.logs(name), re.MULTILINE):
-                        if [(uuid, int(mib)) for uuid, mib in seen] != granted(pod):
-                            pytest.fail(f"{name} was granted {granted(pod)} and saw {seen}")
-                        checked.add(name)
-        return listed
-
-    def create(name, mib):
-        """It is refused, by design, while the webhook is away."""
-        # A container whose start the kubelet's death cuts short needs its restart policy.
-        options = {"node": "node-1", "restartPolicy": "Always"}
-        wait_for(lambda: pods.create(name, REPORT, share(mib), **options), "the webhook")
-
-    # All on the node with two T4s, which these pods overfill, so that many wait for another's room.
-    for step in range(steps):
-        create(f"p{step}", chance.randrange(2000, 7000))
-        living.append(f"p{step}")
-        if len(living) > 7:
-            leaving = living.pop(chance.randrange(4))
-            cluster.delete(PODS, leaving, pods.namespace, gracePeriodSeconds=1)
-        time.sleep(chance.random() / 2)
-        if step in kills:
-            with suppress(AssertionError):  # it is still down from the last time
-                cluster.kill(kills[step], "node-1")
-        check()
-
-    def drained():
-        """Every pod that is left gets its turn. The kubelet fails those that came while no agent was up."""
-        listed = check()
-        for pod in listed:
-            name, status = pod["metadata"]["name"], pod["status"]
-            if status.get("reason") in ("OutOfnvidia.com/gpumem", "OutOfnvidia.com/gpucores"):
-                pytest.fail(f"the kubelet found no room for {name}: {status['message']}")
-            if name in checked or status["phase"] == "Failed":
-                cluster.delete(PODS, name, pods.namespace, gracePeriodSeconds=1)
-        return not listed
-
-    wait_for(drained, "every pod to run and go", timeout=200)
-    print(f"{len(checked)} pods ran; kills by step: {kills}")
-    assert checked
-    cluster.ready_pod("agent", "node-1")
-    cluster.ready_pod("controller")
-
-    def took_both_cards():
-        pods.clear()
-        pods.create("last", REPORT, {"nvidia.com/gpu": 2}, node="node-1")
-        return pods.wait("last")
-
-    pod = wait_for(took_both_cards, "both cards to be free", timeout=200)
-    assert sorted(granted(pod)) == sorted((gpu["uuid"], gpu["memoryMiB"]) for gpu in gpus(cluster, "node-1"))
-    wait_until_equal(
-        lambda: set(re.findall(r"[0-9a-f-]{36}_main", cluster.on("node-1", "find", "/run/aliquot/pods"))),
-        {f"{pod['metadata']['uid']}_main"},
-        "the node to forget the pods that are gone",
     )

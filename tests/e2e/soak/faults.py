@@ -1,0 +1,76 @@
+"""What goes wrong in the soak. Each fault lasts for its block, though a killed daemon is back by itself."""
+
+from contextlib import contextmanager, suppress
+
+from tests.e2e.node_programs import fault, gpus
+from tests.e2e.soak.modes import STATE_FOLDER
+from tests.e2e.waiting import wait_for
+
+
+def wait_for_api_server(cluster):
+    wait_for(lambda: cluster.call("GET", "/readyz"), "the API server")
+
+
+def killed(daemon):
+    @contextmanager
+    def kill(cluster, node, _):
+        with suppress(AssertionError):  # it is still down from the last time
+            cluster.kill(daemon, node)
+        yield
+        wait_for_api_server(cluster)
+
+    return kill
+
+
+@contextmanager
+def watches_expire(cluster, node, _):
+    """A new API server has no history, so an agent that slept through the changes has to list again."""
+    cluster.ready_pod("agent", node)
+    _, processes = wait_for(lambda: cluster.process_ids("agent", node), "the agent's processes")
+    # By ID and not through containerd, which may be down when it is time to wake them.
+    cluster.on(node, "sh", "-c", 'kill -s STOP "$@"', "sh", *processes, check=False)
+    try:
+        yield
+        cluster.kill("apiserver")
+        wait_for_api_server(cluster)
+    finally:
+        cluster.on(node, "sh", "-c", 'kill -s CONT "$@"', "sh", *processes, check=False)
+
+
+@contextmanager
+def gpu_drops_off(cluster, node, spared):
+    """Programs on a lost GPU die, so it is never one of the `spared`."""
+    node, index = next(
+        (each, gpu["index"])
+        for each in (node, *cluster.gpus)
+        for gpu in gpus(cluster, each)
+        if gpu["uuid"] not in spared
+    )
+    fault(cluster, node, f"lost:{index}")
+    try:
+        yield
+        wait_for(lambda: gpus(cluster, node)[index].get("problem"), "the lost GPU to be noticed")
+    finally:
+        fault(cluster, node, "none")
+
+
+@contextmanager
+def state_folder_fills(cluster, node, _):
+    filler = f"{STATE_FOLDER}/filler"
+    filling = cluster.on(node, "dd", "if=/dev/zero", f"of={filler}", "bs=4k", "count=70000", check=False)
+    assert "No space left" in filling.stderr, filling.stderr
+    try:
+        yield
+    finally:
+        cluster.on(node, "rm", filler)
+
+
+SPARING_OUR_PROCESSES = {
+    "kubelet killed": killed("kubelet"),
+    "containerd killed": killed("containerd"),
+    "API server killed": killed("apiserver"),
+    "watches expire": watches_expire,
+    "GPU drops off": gpu_drops_off,
+    "state folder fills": state_folder_fills,
+}
+FAULTS = {"agent killed": killed("agent"), "controller killed": killed("controller"), **SPARING_OUR_PROCESSES}
