@@ -1,21 +1,20 @@
-"""Calls to the API server. lightkube finds the credentials; objects travel as plain JSON."""
+"""Calls to the API server. Objects travel as plain JSON."""
 
-import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import httpx2
 import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config import client_adapter
+from lightkube import ConfigError
 
 from aliquot.core.errors import InputError
 from aliquot.core.json_text import decode_any_depth
+from aliquot.kube.connection import connect
 from aliquot.kube.errors import KubeError, NotFound, Unreachable, refusal
 from aliquot.kube.kinds import PODS, Kind, Object
+from aliquot.kube.kubeconfig import find_target
 
 Objects = list[Object]
 PatchStyle = Literal["merge", "strategic-merge", "json"]
@@ -41,17 +40,6 @@ class Selection(msgspec.Struct, frozen=True):
 EVERYTHING = Selection()
 
 
-def _load_config(path: str | None) -> KubeConfig:
-    if path:
-        return KubeConfig.from_file(path)
-    # kubectl takes a list here. The first file that exists is the one that names the current context.
-    listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
-    for candidate in listed:
-        if Path(candidate).is_file():
-            return KubeConfig.from_file(candidate)
-    return KubeConfig.from_env()
-
-
 class Client:
     """Use as `async with Client() as client`. Every failure is a `KubeError`."""
 
@@ -60,10 +48,8 @@ class Client:
     ) -> None:
         """`manager` is the name under which the server records the fields that we set."""
         try:
-            config = _load_config(kubeconfig).get(context)
-            assert config is not None
-            connection = client_adapter.ConnectionParams(timeout=httpx2.Timeout(CALL_SECONDS))
-            self._http = client_adapter.AsyncClient(config, connection)
+            target = find_target(kubeconfig, context)
+            self._http = connect(target, CALL_SECONDS)
         # lightkube lets a malformed file raise whatever its parsing runs into.
         except Exception as error:
             raise InputError(
@@ -71,8 +57,8 @@ class Client:
             ) from error
         self._http.headers["User-Agent"] = manager
         self._manager = manager
-        self.server = config.cluster.server
-        self.namespace = config.namespace
+        self.server = target.config.cluster.server
+        self.namespace = target.config.namespace
         """A pod's own namespace, or that of the kubeconfig's context."""
 
     async def __aenter__(self) -> Self:
