@@ -31,20 +31,24 @@ class RuntimeStatus:
     name: str
     version: str
     cdi: bool | None
-    """Whether it gives containers their CDI devices. None if it is too old to have that setting."""
+    """Whether it gives containers their CDI devices. None if it is too old for that."""
 
 
 def status(socket: Path) -> RuntimeStatus:
     with _connection(socket) as runtime:
         version = runtime.Version(cri_pb2.Empty(), timeout=10)
         info = runtime.Status(cri_pb2.StatusRequest(verbose=True), timeout=10).info
-    cdi = json.loads(info.get("config") or "{}").get("enableCDI")
+    setting = json.loads(info.get("config") or "{}").get("enableCDI")
+    name, release = version.runtime_name, version.runtime_version
+    return RuntimeStatus(name, release, gives_cdi_devices(name, release, setting))
+
+
+def gives_cdi_devices(name: str, release: str, setting: bool | None) -> bool | None:
+    if name == "containerd" and re.match(r"v?1\.", release):
+        # These two have the setting, but look only at annotations: a container would start with no GPU.
+        return None if re.match(r"v?1\.7\.[01]\b", release) else setting
     # CRI-O has no such setting, and containerd 2 is dropping it.
-    if cdi is None and not (
-        version.runtime_name == "containerd" and re.match(r"v?1\.", version.runtime_version)
-    ):
-        cdi = True
-    return RuntimeStatus(version.runtime_name, version.runtime_version, cdi)
+    return setting is not False
 
 
 def try_sandbox(socket: Path, cgroup_parent: str) -> None:

@@ -27,7 +27,7 @@ def cdi_problem(machine: Machine, runtime: Runtime | None = None) -> str | None:
     except cri.RuntimeFailure as error:
         return f"the container runtime at {runtime.socket} does not answer: {error}"
     if status.cdi is None:
-        return f"{status.name} {status.version} has no CDI: upgrade to containerd 1.7 or later"
+        return f"{status.name} {status.version} takes no CDI devices: upgrade to containerd 1.7.2 or later"
     return None if status.cdi else f"{CDI_IS_OFF} in {status.name}: set enable_cdi = true in its config"
 
 
