@@ -9,7 +9,8 @@ from aliquot.gpu.driver_files import CUDA_LIBRARY, MULTIARCH_FOLDER, DriverFiles
 from aliquot.host.root import Root, replace_file
 
 FOLDER = "/run/cdi"
-VERSION = "0.6.0"
+VERSION = "0.5.0"
+"""The oldest that has all we use. A runtime drops any spec of a version that it does not know."""
 GPU_KIND = "aliquot.dev/gpu"
 TICKET_KIND = "aliquot.dev/ticket"
 DRIVER_ONLY = f"{GPU_KIND}=driver"
