@@ -83,6 +83,14 @@ def test_why_names_taints_and_counts_whole_gpus(survey):
     ]
 
 
+@pytest.mark.parametrize("reason", ["UnexpectedAdmissionError", "Evicted"])
+def test_why_knows_a_pod_that_the_kubelet_admitted_before_the_agent_was_up(survey, reason):
+    status = {"phase": "Failed", "reason": reason, "message": "no healthy devices present"}
+    notes = explain(survey, manifest(container(gpu=1), nodeName="whole") | {"status": status}).notes
+    assert notes[0] == status["message"]
+    assert ("delete the pod" in notes[-1]) == (reason == "UnexpectedAdmissionError")
+
+
 DEPLOYMENT = """
 kind: Deployment
 spec:

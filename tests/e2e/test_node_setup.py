@@ -11,9 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.core.upgrades.record import SKIP_LABEL, STARTUP_TAINTS, STATE_LABEL
+from aliquot.core.crd import ANY_OBJECT
+from aliquot.core.upgrades.record import POOL_LABEL, SKIP_LABEL, STARTUP_TAINTS, STATE_LABEL
+from aliquot.kube.crds import define
 from aliquot.kube.kinds import (
     CLUSTER_POLICIES,
+    CRDS,
     DISRUPTION_BUDGETS,
     GPU_NODES,
     NODE_CONFIG_ITEMS,
@@ -322,6 +325,28 @@ def test_driver_containers_start_and_a_bad_image_stops_at_the_first_node(cluster
         assert serving_versions(cluster) == {"node-2": OLD}
         want_image(NEW)
         wait_serving(cluster, NEW)
+
+
+def test_driver_pods_outlast_a_spell_without_nfds_labels(cluster):
+    def drivers():
+        listed = cluster.list(PODS, cluster.namespace, "app=nvidia-driver-daemonset")
+        running = {pod["metadata"]["uid"] for pod in listed if "deletionTimestamp" not in pod["metadata"]}
+        return running, [cluster.labels(node).get(POOL_LABEL) for node in BOTH]
+
+    before = drivers()
+    nfd = Kind("nfd.k8s-sigs.io/v1alpha1", "NodeFeature", "nodefeatures")
+    cluster.create(CRDS, {**define(nfd, [], spec=ANY_OBJECT), "metadata": {"name": nfd.crd_name}})
+    for node in BOTH:
+        wait_for(lambda node=node: "Feature Discovery" in str(cluster.gpu_node(node)), "NFD to be noticed")
+        lost = dict.fromkeys(key for key in cluster.labels(node) if key.startswith("feature.node."))
+        # The controller puts the state right, which shows that it has judged the node as it is now.
+        cluster.label(node, lost | {STATE_LABEL: "upgrade-required"})
+        wait_for(lambda node=node: cluster.labels(node)[STATE_LABEL] == "upgrade-done", "a decision")
+        assert lost and not lost.keys() & cluster.labels(node).keys()
+    assert drivers() == before
+    cluster.delete(CRDS, nfd.crd_name)
+    wait_for(lambda: all(lost.keys() & cluster.labels(node).keys() for node in BOTH), "the labels' return")
+    assert drivers() == before
 
 
 def test_an_item_takes_over_from_the_driver_container_except_on_a_skipped_node(cluster):

@@ -18,6 +18,11 @@ from aliquot.core.selectors import selects, tolerates
 from aliquot.kube.kinds import Object
 from aliquot.placement.nodes import Node
 
+_STRANDED = (
+    "The kubelet could not give it GPUs, as happens after a reboot or while the agent restarts, "
+    "and does not try again: delete the pod. A Deployment or Job replaces it."
+)
+
 
 class NodeVerdict(msgspec.Struct):
     node: str
@@ -47,6 +52,8 @@ def explain(survey: Survey, manifest: Object) -> Explanation:
             f" on {record.node}" if record.node else ""
         )
         found.notes = [*_grants(record), *filter(None, [manifest["status"].get("message")])]
+        if manifest["status"].get("reason") == "UnexpectedAdmissionError" and gpu_resources(pod):
+            found.notes.append(_STRANDED)
         return found
     found.notes = [*_grants(record), *_notes(survey, manifest, pod, record)]
     if record.node and not (record.awaits_grant and survey.books.fleet.get(record.node)):
