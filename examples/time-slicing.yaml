@@ -4,6 +4,7 @@
 #   kubectl patch clusterpolicy gpu-cluster-policy --type merge \
 #     -p '{"spec": {"devicePlugin": {"config": {"name": "time-slicing"}}}}'
 #   kubectl label node node-1 nvidia.com/device-plugin.config=four-enforced
+#   kubectl create -f examples/vector-add.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -13,7 +13,11 @@ class Card:
         pynvml.nvmlInit()
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(0)
         self.name = pynvml.nvmlDeviceGetName(self.handle)
+        self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
         self.driver = pynvml.nvmlSystemGetDriverVersion()
+
+    def compute_mode(self):
+        return pynvml.nvmlDeviceGetComputeMode(self.handle)
 
     def used_mib(self):
         return pynvml.nvmlDeviceGetMemoryInfo(self.handle).used / MIB

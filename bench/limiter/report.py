@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from statistics import fmean, median
 
-from bench.limiter.systems import Aliquot, Bare
+from bench.limiter.systems import MPS, Aliquot, Bare
 
 COLOURS = {Aliquot.name: "#1f6feb", Bare.name: "#6e7781", "MPS": "#2da44e", "alone": "#000000"}
 OTHER_COLOUR = "#d4760a"
@@ -94,6 +94,18 @@ def sixteen(results):
     _table("16 tenants", cells)
 
 
+def mps(results):
+    def held(_, answer):
+        return f"{answer[0]:.0f}" + ("" if answer[1] else " (never refused)")
+
+    def speed(row, system):
+        return " / ".join(f"{100 * rate / fmean(row[MPS.name]):.1f}" for rate in row[system])
+
+    _table("MiB on the card, under a limit of", _by_case(results["memory"], held))
+    _table("Two tenants' throughput in each run, % of plain MPS", _each(results["rates"], speed))
+    _table("Target", {name: {"met": "yes" if met else "NO"} for name, met in results["targets"].items()})
+
+
 def _plot_shares(axes, results):
     runs = results["trainers"]
     for place, (system, parts) in enumerate(runs.items()):
@@ -115,15 +127,16 @@ def _plot_tail(axes, results):
 
 def show(results, folder):
     tables = {
-        table.__name__: table for table in (memory, programs, calls, caps, throughput, shares, tail, sixteen)
+        table.__name__: table
+        for table in (memory, programs, calls, caps, throughput, shares, tail, sixteen, mps)
     }
     for name, result in results.items():
         tables.get(name, lambda result, name=name: print(f"\n{name}: {result}"))(result)
 
-    from matplotlib.figure import Figure
-
     for name, plot in {"shares": _plot_shares, "tail": _plot_tail}.items():
         if name in results:
+            from matplotlib.figure import Figure
+
             figure = Figure((6.4, 3.4), layout="constrained")
             plot(axes := figure.subplots(), results[name])
             figure.legend(loc="outside right upper", frameon=False)

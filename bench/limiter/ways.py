@@ -12,6 +12,7 @@ PIECE = 32 * MIB
 TOUCHED = PIECE  # managed memory reaches the card only where it is used
 PINNED = ON_DEVICE = 1
 FLOAT = 0x20
+MPS_ENABLED = 133
 
 
 def _structure(*types):
@@ -155,18 +156,19 @@ WAYS = {
 }
 
 
-def fill(way, most):
+def fill(way, most, under_mps=False):
     """Take memory until it is refused, or until `most` bytes have been given."""
     cuda = CUDA()
     cuda.open_context()
-    given = 0
+    # CUDA runs a process on its own, and says nothing, where no control daemon answers.
+    given, facts = 0, {"mps": bool(cuda.get("cuDeviceGetAttribute", MPS_ENABLED, 0))} if under_mps else {}
     try:
         take = WAYS[way](cuda)
         while given < most:
             given += take()
     except CUDAError as error:
-        return {"given_mib": given / MIB, "status": error.status, "by": error.function}
-    return {"given_mib": given / MIB, "status": 0}
+        return {"given_mib": given / MIB, "status": error.status, "by": error.function, **facts}
+    return {"given_mib": given / MIB, "status": 0, **facts}
 
 
 if __name__ == "__main__":

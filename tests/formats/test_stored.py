@@ -12,7 +12,9 @@ import pytest
 
 from aliquot.agent.configs import ConfigChoice
 from aliquot.agent.health import Health
+from aliquot.agent.mps.files import Plan, Status
 from aliquot.agent.settings import Settings
+from aliquot.agent.stored import Stored
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import read_status
 from aliquot.core.pod_grants import GRANT_ANNOTATION, read_grant
@@ -116,3 +118,12 @@ def test_the_snapshot():
     assert (use.gpu.uuid, use.xid_counts, use.tenants[0].share) == ("GPU-a", {13: 2}, Share(GIB, 25))
     with pytest.raises(AliquotError, match=NEWER):
         read_snapshot(newer("snapshot").encode(), "the agent")
+
+
+@pytest.mark.parametrize(("name", "model"), [("mps-plan", Plan), ("mps-status", Status)])
+def test_what_the_agent_and_the_mps_pod_tell_each_other(tmp_path, name, model):
+    (path := tmp_path / name).write_text(sample(name))
+    Stored(tmp_path / "again", model).save(Stored(path, model).load())
+    assert (tmp_path / "again").read_text() == sample(name)
+    path.write_text(newer(name))
+    assert Stored(path, model).load() is None
