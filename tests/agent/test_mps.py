@@ -87,8 +87,8 @@ class Node(Machine):
         """`places` are in the resource's list of devices."""
         self.follow()
         resource, resources = f"nvidia.com/{resource}", Resources(self.node.root, None)
-        resources.cards, resources._devices = self.cards, device_lists(self.cards, self.holders)
-        ids = [resources._devices[resource][place].id for place in places]
+        resources.cards, resources.devices = self.cards, device_lists(self.cards, self.holders)
+        ids = [resources.devices[resource][place].id for place in places]
         names = asyncio.run(resources.allocate(resource, ids))
         obj = manifest(container(gpu=1), name=name)
         obj["metadata"]["uid"] = uid = str(uuid.uuid4())

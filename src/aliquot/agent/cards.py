@@ -21,6 +21,8 @@ class Card:
     problem: str = ""
     """Why it is not healthy."""
     ungranted_mib: int = 0
+    withheld: str = ""
+    """Why it takes no new pod, though those that have it can go on."""
 
     @property
     def memory_mib(self) -> int | None:
@@ -42,7 +44,7 @@ class Card:
 
     @property
     def offered(self) -> bool:
-        return self.rule.offer is not Offer.NONE and not self.problem and not self.in_the_way
+        return self.rule.offer is not Offer.NONE and not (self.problem or self.withheld or self.in_the_way)
 
 
 def pod_names(holders: Sequence[Holder]) -> str:

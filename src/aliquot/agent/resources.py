@@ -1,6 +1,5 @@
 """The node's resources as the kubelet sees them, and the answers to its questions."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
@@ -10,42 +9,18 @@ from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import Offer
 from aliquot.core.offers import Links, gpu_of, prefer_replicas, prefer_whole
 from aliquot.gpu import cdi
-from aliquot.kubelet.device_plugin import Device, DevicePlugin
+from aliquot.kubelet.plugins import Plugins
 
 
-class Resources:
+class Resources(Plugins):
     """Allocation asks neither the driver nor the API server, so a fault in either fails no pod."""
 
     def __init__(self, folder: Path, prepare: Callable[[str, list[str]], Awaitable[None]]) -> None:
+        super().__init__(folder, self)
         self.cards: Sequence[Card] = ()
         self.links: Links = {}
         self.packed = False
-        self._folder = folder
         self._prepare = prepare
-        self._devices: dict[str, list[Device]] = {}
-        self._plugins: dict[str, tuple[DevicePlugin, asyncio.Task[None]]] = {}
-
-    @property
-    def problem(self) -> str | None:
-        return next((plugin.problem for plugin, _ in self._plugins.values() if plugin.problem), None)
-
-    def offer(self, devices: dict[str, list[Device]]) -> None:
-        self._devices = devices
-        for resource, (_, task) in list(self._plugins.items()):
-            if resource not in devices or task.done():
-                del self._plugins[resource]
-                if not task.cancel():
-                    task.result()
-        for resource, listed in devices.items():
-            if resource not in self._plugins:
-                plugin = DevicePlugin(self._folder, resource, self)
-                self._plugins[resource] = plugin, asyncio.create_task(plugin.run())
-            self._plugins[resource][0].offer(listed)
-
-    async def close(self) -> None:
-        tasks = [task for _, task in self._plugins.values()]
-        self.offer({})
-        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def prefer(self, resource: str, available: list[str], required: list[str], count: int) -> list[str]:
         cards = self._cards_of(resource)
@@ -56,14 +31,14 @@ class Resources:
             return []
         # In a burst the kubelet's list is ahead of ours.
         free = [gpu_of(device) for device in available]
-        listed = [gpu_of(device.id) for device in self._devices.get(resource, ())]
+        listed = [gpu_of(device.id) for device in self.devices.get(resource, ())]
         for uuid in load:
             load[uuid] = max(load[uuid], listed.count(uuid) - free.count(uuid))
         return prefer_replicas(available, required, count, load, self.packed)
 
     async def allocate(self, resource: str, ids: list[str]) -> list[str]:
         cards = self._cards_of(resource)
-        if unknown := set(ids) - {device.id for device in self._devices.get(resource, ())}:
+        if unknown := set(ids) - {device.id for device in self.devices.get(resource, ())}:
             raise AliquotError(f"this node no longer offers {min(unknown)} as {resource}: recreate the pod")
         slots = any(card.rule.offer is Offer.FRACTIONAL for card in cards)
         chosen = cards if slots else [card for card in cards if card.gpu.uuid in map(gpu_of, ids)]

@@ -13,6 +13,7 @@ from aliquot.sim.session import remove_after_exit
 from aliquot.sim.state import STATE_PATH
 
 _FAULTS = "xid:GPU[:MIG]:NUMBER, lost:GPU, hang, host-pids, fabric-down, no-reset or none"
+_VM_USES = "GPU:vfio, GPU:TYPE for one more vGPU such as '0:GRID T4-8Q', or none"
 _PARTS = ("hardware", "files", "loaded")
 
 
@@ -36,6 +37,18 @@ def _switch(node: SimulatedNode, fault: str) -> None:
             node.heal()
         case _:
             raise InputError(f"{fault!r} is not a fault: give {_FAULTS}")
+
+
+def _set_aside(node: SimulatedNode, use: str) -> None:
+    match use.split(":", 1):
+        case [gpu, "vfio"] if gpu.isdecimal() and len(gpu) < 5:
+            node.bind_vfio(int(gpu))
+        case [gpu, type_name] if gpu.isdecimal() and len(gpu) < 5 and type_name.isprintable() and type_name:
+            node.add_vgpu(int(gpu), type_name)
+        case ["none"]:
+            node.take_back_cards()
+        case _:
+            raise InputError(f"--vm {use!r} says nothing about a GPU: give {_VM_USES}")
 
 
 def _lay_out(
@@ -71,6 +84,7 @@ def _lay_out(
     help="Lay out only the PCI tree, the driver's files, or what loading the driver creates.",
 )
 @click.option("--fault", "faults", multiple=True, metavar="FAULT", help=f"{_FAULTS}.")
+@click.option("--vm", "vm_uses", multiple=True, metavar="USE", help=f"For virtual machines: {_VM_USES}.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[--] COMMAND...")
 def command(
     gpus: str | None,
@@ -79,6 +93,7 @@ def command(
     root: Path | None,
     only: tuple[str, ...],
     faults: tuple[str, ...],
+    vm_uses: tuple[str, ...],
     words: tuple[str, ...],
 ) -> None:
     """Run a command on a simulated GPU node.
@@ -96,6 +111,8 @@ def command(
         raise InputError(f"{node.root} has a colon, which the loader's search path cannot hold: use another")
     try:
         _lay_out(node, gpus, nvswitch, driver_version, only)
+        for use in vm_uses:
+            _set_aside(node, use)
         for fault in faults:
             _switch(node, fault)
     except OSError as error:

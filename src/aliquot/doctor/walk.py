@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aliquot.agent.settings import STATE_FOLDER
-from aliquot.core.gpus import GPU
+from aliquot.core.gpus import GPU, with_mig_devices
 from aliquot.core.quantities import GIB
 from aliquot.doctor import hardware
 from aliquot.doctor.containers import check_containers
@@ -24,6 +24,7 @@ from aliquot.limiter.state import StateDirectory
 
 _SYSTEM_NOT_READY = 802
 _ROOM_NEEDED = 2 * GIB
+_PROBES_AT_ONCE = 8
 
 Results = Mapping[GPU, ProbeFailure | None]
 
@@ -67,15 +68,14 @@ async def _fabric_is_up(gpus: Sequence[GPU], results: Results, nvml: NVMLProcess
 
 def _cuda_finding(gpus: Sequence[GPU], results: Results) -> Finding:
     if not results:
-        return skipped("every GPU is in MIG mode, or has under 2 GiB that is neither used nor granted")
-    if failures := [f"GPU {gpu.index}: {failure.message}" for gpu, failure in results.items() if failure]:
+        return skipped("no GPU or MIG device has 2 GiB that is neither used nor granted")
+    if failures := [f"GPU {gpu.number}: {failure.message}" for gpu, failure in results.items() if failure]:
         return failed(
             "; ".join(failures), f"mend what has failed above, if anything; else {hardware.KERNEL_LOG}"
         )
-    full = f"; {len(gpus) - len(results)} had no room for the test" * (len(results) < len(gpus))
-    return passed(
-        f"compiled a kernel and added vectors on GPU {', '.join(str(g.index) for g in results)}{full}"
-    )
+    untested = sum(not gpu.mig_enabled for gpu in with_mig_devices(gpus)) - len(results)
+    full = f"; {untested} had no room for the test" * (untested > 0)
+    return passed(f"compiled a kernel and added vectors on GPU {', '.join(g.number for g in results)}{full}")
 
 
 async def walk(
@@ -98,8 +98,14 @@ async def walk(
         yield "driver", skipped("it needs a GPU") if pci.remedy else driver
 
         # These come first because CUDA makes missing device files, where it has the right to.
-        free = await _with_room(gpus, nvml, host)
-        failures = await asyncio.gather(*(probe(gpu.uuid, CUDA_LIBRARY, environment) for gpu in free))
+        free = await _with_room(with_mig_devices(gpus), nvml, host)
+        at_once = asyncio.Semaphore(_PROBES_AT_ONCE)
+
+        async def probe_in_turn(gpu: GPU) -> ProbeFailure | None:
+            async with at_once:
+                return await probe(gpu.uuid, CUDA_LIBRARY, environment)
+
+        failures = await asyncio.gather(*map(probe_in_turn, free))
         results, no_driver = dict(zip(free, failures, strict=True)), skipped("it needs the driver")
         yield "devices", hardware.check_device_files(machine, gpus) if gpus else no_driver
         yield (
@@ -109,9 +115,9 @@ async def walk(
         for result in check_containers(machine, kubelet_folder):
             yield result
         yield "cuda", _cuda_finding(gpus, results) if gpus else no_driver
-        if working := [gpu for gpu in free if results[gpu] is None]:
+        if working := [gpu for gpu in free if results[gpu] is None and not gpu.mig]:
             yield "limiter", await check_limiter(working[0], nvml, environment, scratch / "state")
         else:
-            yield "limiter", skipped("it needs a GPU that has passed the CUDA test")
+            yield "limiter", skipped("it needs a GPU that has passed the CUDA test and is not in MIG mode")
     finally:
         await nvml.stop()

@@ -1,6 +1,7 @@
 """Serving one resource to the kubelet, and staying registered with it."""
 
 import asyncio
+import hashlib
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Sequence
@@ -32,14 +33,21 @@ class Device(NamedTuple):
     numa_node: int | None = None
 
 
+class Handover(NamedTuple):
+    """What a container is given without CDI."""
+
+    variables: dict[str, str]
+    device_files: tuple[str, ...]
+
+
 class Allocator(Protocol):
     """The decisions behind a resource. An `AliquotError` goes to the kubelet, which shows it on the pod."""
 
     async def prefer(self, resource: str, available: list[str], required: list[str], count: int) -> list[str]:
         """Which devices the next container should get."""
 
-    async def allocate(self, resource: str, ids: list[str]) -> list[str]:
-        """The CDI names for these devices. An error ends the pod for good."""
+    async def allocate(self, resource: str, ids: list[str]) -> list[str] | Handover:
+        """The CDI names for these devices, or what stands for them. An error ends the pod for good."""
 
     async def prepare(self, resource: str, ids: list[str]) -> None:
         """Called before every start of a container. After an error the kubelet tries again."""
@@ -52,7 +60,9 @@ class DevicePlugin:
         self.problem: str | None = "not registered yet"
         """Why the kubelet is not using us, if it is not."""
         self._folder = folder
-        self._socket = folder / f"aliquot-{name}.sock"
+        # A socket's path has 107 bytes at most, and a card's name can be long.
+        short = name if len(name) <= 32 else hashlib.sha256(name.encode()).hexdigest()[:32]
+        self._socket = folder / f"aliquot-{short}.sock"
         self._rival_socket = folder / f"nvidia-{name}.sock"
         self._allocator = allocator
         self._devices: Sequence[Device] = ()
@@ -146,8 +156,15 @@ class DevicePlugin:
     async def Allocate(self, request: api.AllocateRequest, context: _Context) -> api.AllocateResponse:
         response = api.AllocateResponse()
         for devices in request.containers:
-            names = await _or_refuse(self._allocator.allocate(self.resource, [*devices.ids]), context)
-            response.containers.add(cdi_devices=[api.CDIDevice(name=name) for name in names])
+            given = await _or_refuse(self._allocator.allocate(self.resource, [*devices.ids]), context)
+            if isinstance(given, Handover):
+                files = [
+                    api.DeviceFile(container_path=file, host_path=file, permissions="mrw")
+                    for file in given.device_files
+                ]
+                response.containers.add(envs=given.variables, devices=files)
+            else:
+                response.containers.add(cdi_devices=[api.CDIDevice(name=name) for name in given])
         return response
 
     async def PreStartContainer(self, request: api.DeviceIDs, context: _Context) -> api.Empty:

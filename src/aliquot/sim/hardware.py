@@ -1,5 +1,7 @@
 """A simulated node's PCI tree, as sysfs shows it."""
 
+import os
+import stat
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +36,21 @@ def write_files(folder: Path, files: dict[str, str]) -> None:
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text + "\n")
+
+
+def link(path: Path, target: str) -> None:
+    path.unlink(missing_ok=True)
+    path.symlink_to(target)
+
+
+def make_device_file(path: Path, major: int, minor: int) -> None:
+    """The libraries only look for it, so an empty file will do where we may not make a node."""
+    path.unlink(missing_ok=True)
+    try:
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
+    except PermissionError:
+        path.touch()
+    path.chmod(0o666)
 
 
 def _write_device(folder: Path, vendor: int, device: int, pci_class: int, numa_node: int = 0) -> None:

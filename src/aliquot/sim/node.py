@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import shutil
-import stat
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,11 +13,14 @@ from typing import Any, Self
 
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.libraries import SIMULATED_DRIVER
+from aliquot.sim import vfio
 from aliquot.sim.hardware import (
     MIG_MODE_FILE,
     PCI_DEVICES,
     Card,
     has_nvswitch,
+    link,
+    make_device_file,
     read_cards,
     write_files,
     write_hardware,
@@ -43,27 +45,12 @@ def _check_version(version: str) -> None:
         raise InputError(f"{version!r} is not a driver version: write one such as {DRIVER_VERSION}")
 
 
-def _link(path: Path, target: str) -> None:
-    path.unlink(missing_ok=True)
-    path.symlink_to(target)
-
-
 def _install(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     # A running process may have the old file mapped.
     target.unlink(missing_ok=True)
     shutil.copyfile(source, target)
     target.chmod(0o755)
-
-
-def _make_device_file(path: Path, major: int, minor: int) -> None:
-    """The libraries only look for it, so an empty file will do where we may not make a node."""
-    path.unlink(missing_ok=True)
-    try:
-        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
-    except PermissionError:
-        path.touch()
-    path.chmod(0o666)
 
 
 def _can_do_mig(cards: Sequence[Card]) -> bool:
@@ -106,8 +93,8 @@ class SimulatedNode:
         for soname in _LIBRARIES:
             stem = soname.rpartition(".")[0]
             _install(build / soname, self.library_folder / f"{stem}.{version}")
-            _link(self.library_folder / soname, f"{stem}.{version}")
-        _link(self.library_folder / "libcuda.so", "libcuda.so.1")
+            link(self.library_folder / soname, f"{stem}.{version}")
+        link(self.library_folder / "libcuda.so", "libcuda.so.1")
         for program in _PROGRAMS:
             _install(build / program, self.root / "usr/bin" / program)
 
@@ -128,13 +115,14 @@ class SimulatedNode:
         (self.root / "dev").mkdir(exist_ok=True)
         for minor in (1, 2) if _can_do_mig(cards) else ():
             (self.root / "dev/nvidia-caps").mkdir(exist_ok=True)
-            _make_device_file(self.root / f"dev/nvidia-caps/nvidia-cap{minor}", _CAPS_MAJOR, minor)
-        _make_device_file(self.root / "dev/nvidiactl", _NVIDIA_MAJOR, 255)
-        _make_device_file(self.root / "dev/nvidia-uvm", _UVM_MAJOR, 0)
-        _make_device_file(self.root / "dev/nvidia-uvm-tools", _UVM_MAJOR, 1)
-        for card in cards:
-            _make_device_file(self.root / f"dev/nvidia{card.minor}", _NVIDIA_MAJOR, card.minor)
+            make_device_file(self.root / f"dev/nvidia-caps/nvidia-cap{minor}", _CAPS_MAJOR, minor)
+        make_device_file(self.root / "dev/nvidiactl", _NVIDIA_MAJOR, 255)
+        make_device_file(self.root / "dev/nvidia-uvm", _UVM_MAJOR, 0)
+        make_device_file(self.root / "dev/nvidia-uvm-tools", _UVM_MAJOR, 1)
         self._write_kernel_files(cards, version)
+        for card in cards:
+            if not vfio.is_bound(hardware, card):
+                self._attach(card)
 
     def _refuse_real_driver(self) -> None:
         library, loaded = self.library_folder / "libcuda.so.1", self.root / "proc/driver/nvidia/version"
@@ -164,16 +152,19 @@ class SimulatedNode:
         }
         if _can_do_mig(cards):
             files["proc/driver/nvidia-caps/mig-minors"] = capability_minors(len(cards))
-        for card in cards:
-            files[f"proc/driver/nvidia/gpus/{card.pci_address}/information"] = (
-                f"Model: \t\t {card.profile.name}\nGPU UUID: \t {card.uuid}\n"
-                f"Bus Location: \t {card.pci_address}\nDevice Minor: \t {card.minor}"
-            )
-            if (folder := self.root / PCI_DEVICES / card.pci_address).is_dir():
-                with suppress(OSError):
-                    (self.root / "sys/bus/pci/drivers/nvidia").mkdir(parents=True, exist_ok=True)
-                _link(folder / "driver", "../../drivers/nvidia")
         self._write_where_possible(files)
+
+    def _attach(self, card: Card) -> None:
+        make_device_file(self.root / f"dev/nvidia{card.minor}", _NVIDIA_MAJOR, card.minor)
+        information = (
+            f"Model: \t\t {card.profile.name}\nGPU UUID: \t {card.uuid}\n"
+            f"Bus Location: \t {card.pci_address}\nDevice Minor: \t {card.minor}"
+        )
+        self._write_where_possible({f"proc/driver/nvidia/gpus/{card.pci_address}/information": information})
+        if (folder := self.root / PCI_DEVICES / card.pci_address).is_dir():
+            with suppress(OSError):
+                (self.root / "sys/bus/pci/drivers/nvidia").mkdir(parents=True, exist_ok=True)
+            link(folder / "driver", "../../drivers/nvidia")
 
     def unload_driver(self) -> None:
         """Refuses while a process has the driver open, as the kernel would."""
@@ -192,14 +183,36 @@ class SimulatedNode:
             path.unlink()
         for card, mig_enabled in zip(self.cards(), lasting, strict=False):
             device = self.root / PCI_DEVICES / card.pci_address
-            for name in ("driver", MIG_MODE_FILE):
-                (device / name).unlink(missing_ok=True)
+            (device / MIG_MODE_FILE).unlink(missing_ok=True)
+            if not vfio.is_bound(self.root, card):
+                (device / "driver").unlink(missing_ok=True)
             if mig_enabled:
                 (device / MIG_MODE_FILE).touch()
         self._write_where_possible({"proc/modules": "", "proc/devices": "Character devices:"})
 
     def cards(self) -> list[Card]:
         return read_cards(self.root)
+
+    # Setting cards aside for virtual machines
+
+    def bind_vfio(self, gpu: int) -> None:
+        card = self._card(gpu)
+        (self.root / f"dev/nvidia{card.minor}").unlink(missing_ok=True)
+        shutil.rmtree(self.root / f"proc/driver/nvidia/gpus/{card.pci_address}", ignore_errors=True)
+        vfio.bind(self.root, card)
+
+    def add_vgpu(self, gpu: int, type_name: str) -> None:
+        vfio.add_vgpu(self.root, self._card(gpu), type_name)
+
+    def take_back_cards(self) -> None:
+        """Remove every vGPU, and give every card back to NVIDIA's driver."""
+        for gpu, card in enumerate(self.cards()):
+            vfio.clear(self.root, card)
+            self._attach(self._card(gpu))
+
+    def _card(self, gpu: int) -> Card:
+        with self._state(gpu) as state:
+            return replace(self.cards()[gpu], minor=state.shared.gpus[gpu].minor)
 
     # Running on it
 

@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)aliquot/kubelet/protos/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"Q\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"n\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.v1beta1.Options\".\n\nDeviceList\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"I\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12#\n\x08topology\x18\x03 \x01(\x0b\x32\x11.v1beta1.Topology\",\n\x08Topology\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.v1beta1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02id\x18\x01 \x01(\x03\"\x18\n\tDeviceIDs\x12\x0b\n\x03ids\x18\x01 \x03(\t\"8\n\x11PreferenceRequest\x12#\n\ncontainers\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Choice\"<\n\x06\x43hoice\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x10\n\x08required\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\"<\n\x12PreferenceResponse\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIDs\"9\n\x0f\x41llocateRequest\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIDs\";\n\x10\x41llocateResponse\x12\'\n\ncontainers\x18\x01 \x03(\x0b\x32\x13.v1beta1.Allocation\"5\n\nAllocation\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CDIDevice\"\x19\n\tCDIDevice\x12\x0c\n\x04name\x18\x01 \x01(\t2D\n\x0cRegistration\x12\x34\n\x08Register\x12\x18.v1beta1.RegisterRequest\x1a\x0e.v1beta1.Empty2\xce\x02\n\x0c\x44\x65vicePlugin\x12:\n\x16GetDevicePluginOptions\x12\x0e.v1beta1.Empty\x1a\x10.v1beta1.Options\x12\x35\n\x0cListAndWatch\x12\x0e.v1beta1.Empty\x1a\x13.v1beta1.DeviceList0\x01\x12Q\n\x16GetPreferredAllocation\x12\x1a.v1beta1.PreferenceRequest\x1a\x1b.v1beta1.PreferenceResponse\x12?\n\x08\x41llocate\x12\x18.v1beta1.AllocateRequest\x1a\x19.v1beta1.AllocateResponse\x12\x37\n\x11PreStartContainer\x12\x12.v1beta1.DeviceIDs\x1a\x0e.v1beta1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)aliquot/kubelet/protos/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"Q\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"n\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.v1beta1.Options\".\n\nDeviceList\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"I\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12#\n\x08topology\x18\x03 \x01(\x0b\x32\x11.v1beta1.Topology\",\n\x08Topology\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.v1beta1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02id\x18\x01 \x01(\x03\"\x18\n\tDeviceIDs\x12\x0b\n\x03ids\x18\x01 \x03(\t\"8\n\x11PreferenceRequest\x12#\n\ncontainers\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Choice\"<\n\x06\x43hoice\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x10\n\x08required\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\"<\n\x12PreferenceResponse\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIDs\"9\n\x0f\x41llocateRequest\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIDs\";\n\x10\x41llocateResponse\x12\'\n\ncontainers\x18\x01 \x03(\x0b\x32\x13.v1beta1.Allocation\"\xb5\x01\n\nAllocation\x12+\n\x04\x65nvs\x18\x01 \x03(\x0b\x32\x1d.v1beta1.Allocation.EnvsEntry\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.v1beta1.DeviceFile\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CDIDevice\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"L\n\nDeviceFile\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCDIDevice\x12\x0c\n\x04name\x18\x01 \x01(\t2D\n\x0cRegistration\x12\x34\n\x08Register\x12\x18.v1beta1.RegisterRequest\x1a\x0e.v1beta1.Empty2\xce\x02\n\x0c\x44\x65vicePlugin\x12:\n\x16GetDevicePluginOptions\x12\x0e.v1beta1.Empty\x1a\x10.v1beta1.Options\x12\x35\n\x0cListAndWatch\x12\x0e.v1beta1.Empty\x1a\x13.v1beta1.DeviceList0\x01\x12Q\n\x16GetPreferredAllocation\x12\x1a.v1beta1.PreferenceRequest\x1a\x1b.v1beta1.PreferenceResponse\x12?\n\x08\x41llocate\x12\x18.v1beta1.AllocateRequest\x1a\x19.v1beta1.AllocateResponse\x12\x37\n\x11PreStartContainer\x12\x12.v1beta1.DeviceIDs\x1a\x0e.v1beta1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aliquot.kubelet.protos.deviceplugin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ALLOCATION_ENVSENTRY']._loaded_options = None
+  _globals['_ALLOCATION_ENVSENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=54
   _globals['_EMPTY']._serialized_end=61
   _globals['_OPTIONS']._serialized_start=63
@@ -57,12 +59,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATEREQUEST']._serialized_end=716
   _globals['_ALLOCATERESPONSE']._serialized_start=718
   _globals['_ALLOCATERESPONSE']._serialized_end=777
-  _globals['_ALLOCATION']._serialized_start=779
-  _globals['_ALLOCATION']._serialized_end=832
-  _globals['_CDIDEVICE']._serialized_start=834
-  _globals['_CDIDEVICE']._serialized_end=859
-  _globals['_REGISTRATION']._serialized_start=861
-  _globals['_REGISTRATION']._serialized_end=929
-  _globals['_DEVICEPLUGIN']._serialized_start=932
-  _globals['_DEVICEPLUGIN']._serialized_end=1266
+  _globals['_ALLOCATION']._serialized_start=780
+  _globals['_ALLOCATION']._serialized_end=961
+  _globals['_ALLOCATION_ENVSENTRY']._serialized_start=918
+  _globals['_ALLOCATION_ENVSENTRY']._serialized_end=961
+  _globals['_DEVICEFILE']._serialized_start=963
+  _globals['_DEVICEFILE']._serialized_end=1039
+  _globals['_CDIDEVICE']._serialized_start=1041
+  _globals['_CDIDEVICE']._serialized_end=1066
+  _globals['_REGISTRATION']._serialized_start=1068
+  _globals['_REGISTRATION']._serialized_end=1136
+  _globals['_DEVICEPLUGIN']._serialized_start=1139
+  _globals['_DEVICEPLUGIN']._serialized_end=1473
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,1 @@
+"""GPUs for virtual machines, as KubeVirt and the GPU Operator name them."""

@@ -1,0 +1,37 @@
+"""One device plugin for each resource that is on offer."""
+
+import asyncio
+from pathlib import Path
+
+from aliquot.kubelet.device_plugin import Allocator, Device, DevicePlugin
+
+
+class Plugins:
+    def __init__(self, folder: Path, allocator: Allocator) -> None:
+        self.devices: dict[str, list[Device]] = {}
+        """By resource."""
+        self._folder = folder
+        self._allocator = allocator
+        self._running: dict[str, tuple[DevicePlugin, asyncio.Task[None]]] = {}
+
+    @property
+    def problem(self) -> str | None:
+        return next((plugin.problem for plugin, _ in self._running.values() if plugin.problem), None)
+
+    def offer(self, devices: dict[str, list[Device]]) -> None:
+        self.devices = devices
+        for resource, (_, task) in list(self._running.items()):
+            if resource not in devices or task.done():
+                del self._running[resource]
+                if not task.cancel():
+                    task.result()
+        for resource, listed in devices.items():
+            if resource not in self._running:
+                plugin = DevicePlugin(self._folder, resource, self._allocator)
+                self._running[resource] = plugin, asyncio.create_task(plugin.run())
+            self._running[resource][0].offer(listed)
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._running.values()]
+        self.offer({})
+        await asyncio.gather(*tasks, return_exceptions=True)
