@@ -99,6 +99,15 @@ def _memory(handle: Any) -> GPUMemory | None:
     return None
 
 
+def _running(kind: str, handle: Any) -> list[Any]:
+    """Older drivers lack version 3, for which pynvml's plain names raise something that is no NVMLError."""
+    for version in (3, 2):
+        listed = optional(getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{version}"), handle)
+        if listed is not None:
+            return list(listed)
+    return []
+
+
 class NVML:
     """An open session with the driver. Calls block for as long as the driver does."""
 
@@ -166,9 +175,9 @@ class NVML:
         """Compute and graphics processes and MPS clients, each once. A MIG device's are not its card's."""
         with translated(f"list the processes on {uuid}"):
             handle = self.handle(uuid)
-            graphics = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-            compute = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-            clients = optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+            graphics = _running("Graphics", handle)
+            compute = _running("Compute", handle)
+            clients = _running("MPSCompute", handle)
         if uuid in self._in_mig_mode:
             return []
         by_pid = {process.pid: process.usedGpuMemory for process in [*clients, *graphics, *compute]}
