@@ -117,6 +117,14 @@ def test_absent_and_mig_gpus_are_not_shared():
     assert len(warnings) == 2
 
 
+def test_a_gpu_without_memory_of_its_own_is_not_fractional():
+    rules, warnings = assign_rules(config("sharing: {fractional: {}}"), [gpu(0, memory=None), gpu(1)])
+    assert [rule.offer for rule in rules.values()] == [Offer.NONE, Offer.FRACTIONAL]
+    assert warnings == ["GPU 0 has no memory of its own to divide: use sharing.timeSlicing"]
+    rules, _ = assign_rules(config("sharing: {fractional: {}}"), [gpu(0, memory=None)])
+    assert [rule.offer for rule in rules.values()] == [Offer.WHOLE]
+
+
 REPLICAS = [
     device for uuid in "ab" for device in device_ids(uuid, SharingRule(Offer.TIME_SLICING, replicas=4))
 ]

@@ -53,6 +53,10 @@ def assign_rules(config: Config, gpus: Sequence[GPU]) -> tuple[dict[str, Sharing
             resource, replicas = slices[0].resource if slices else "", sum(each.count for each in slices)
             assigned[gpu.uuid] = replace(rule, resource=resource, replicas=replicas, slices=slices)
             warnings += left_out
+        elif rule.offer is Offer.FRACTIONAL and gpu.memory is None:
+            beside_others = any(other.memory is not None for other in gpus)
+            assigned[gpu.uuid] = SharingRule(Offer.NONE, "", 0) if beside_others else SharingRule(Offer.WHOLE)
+            warnings.append(f"GPU {gpu.index} has no memory of its own to divide: use sharing.timeSlicing")
     return assigned, warnings
 
 
