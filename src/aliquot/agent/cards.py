@@ -78,4 +78,8 @@ def _slots(cards: Sequence[Card]) -> list[Device]:
     stranded = sum(len(card.holders) for card in cards if not card.offered)
     healthy = sum(card.rule.replicas for card in cards if card.offered)
     total = sum(card.rule.replicas for card in cards)
-    return [Device(f"slot-{n}", n < healthy + (stranded if healthy else 0)) for n in range(total)]
+    slots = [f"slot-{n}" for n in range(total)]
+    # Held ones first: a kubelet that restarts may fail the pod of a slot that is not healthy.
+    held = {slot for card in cards for holder in card.holders for slot in holder.assignment.device_ids}
+    usable = set(sorted(slots, key=lambda slot: slot not in held)[: healthy + stranded if healthy else 0])
+    return [Device(slot, slot in usable) for slot in slots]
