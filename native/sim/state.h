@@ -52,6 +52,8 @@ struct gpu {
   uint32_t compute_major, compute_minor, multiprocessors, threads_per_multiprocessor;
   uint32_t features, nvlinks, sm_mhz, memory_mhz, idle_watts, max_watts, bytes_per_nanosecond;
   _Atomic uint32_t lost;
+  // The recovery action is NVML's number for it.
+  _Atomic uint32_t bad_memory, recovery_action;
   // NVML's number for it.
   _Atomic uint32_t compute_mode;
   // The end of the last time slice that any process has booked.
@@ -92,6 +94,8 @@ struct state {
   char driver_version[32];
   uint32_t cuda_version, gpu_count;
   _Atomic uint32_t hung, fabric, no_reset;
+  // Unless zero, the fabric reaches beyond this node.
+  _Atomic uint32_t clique;
   // Unless zero, NVML gives true PIDs only to callers in this PID namespace.
   _Atomic uint64_t host_pid_namespace;
   uint64_t loaded_at;

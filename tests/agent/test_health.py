@@ -12,6 +12,7 @@ from aliquot.agent.driver import Driver
 from aliquot.agent.health import Health
 from aliquot.agent.readiness import fabric_problem
 from aliquot.agent.settings import Settings
+from aliquot.core.labels import clique_labels
 from aliquot.gpu.nvml_process import NVMLProcess
 from aliquot.host.root import Root
 from aliquot.sim.node import SimulatedNode
@@ -24,8 +25,8 @@ def quick(monkeypatch):
 
 
 class Watched:
-    def __init__(self, node, quiet):
-        settings = Settings("node", Root(node.root), quiet_seconds=quiet)
+    def __init__(self, node, quiet, **settings):
+        settings = Settings("node", Root(node.root), quiet_seconds=quiet, **settings)
         self.uuids = [card.uuid for card in node.cards()]
         self.booked = set()
         self.driver = Driver(settings, lambda: None)
@@ -50,8 +51,8 @@ class Watched:
 
 
 @asynccontextmanager
-async def watching(node, quiet=0.1):
-    watched = Watched(node, quiet)
+async def watching(node, quiet=0.1, **settings):
+    watched = Watched(node, quiet, **settings)
     task = asyncio.create_task(watched.driver.run())
     try:
         yield watched
@@ -89,6 +90,41 @@ async def test_a_restart_forgets_neither_faults_nor_passes(simulated_node):
         await agent.readings(5)
         assert agent.health.fault(agent.uuids[0]).xid == 48
         assert not agent.health._probing
+
+
+async def test_lasting_damage_is_found_without_its_xid_and_no_probe_clears_it(simulated_node):
+    node = simulated_node("T4,A100,A100,T4")
+    node.damage_memory(0)
+    node.damage_memory(1)
+    async with watching(node, quiet=0) as agent:
+        await agent.healthy(2, 3)
+        node.ask_for_reset(2)
+        await agent.healthy(3)
+        await agent.readings(10)
+        assert [agent.health.fault(uuid).xid for uuid in agent.uuids[:3]] == [48, 64, 154]
+        assert "asks for a reset" in agent.health.fault(agent.uuids[2]).reason
+        assert not agent.health._probing
+    async with watching(node, quiet=0, ignored_xids=frozenset({64})) as agent:
+        await agent.healthy(1, 3)
+        node.heal()
+        await agent.healthy(0, 1, 2, 3)
+
+
+async def test_the_clique_is_labelled_once_a_fabric_beyond_the_node_is_up(tmp_path):
+    def labels():
+        return clique_labels(each.clique for each in agent.driver.conditions.values())
+
+    node = SimulatedNode(tmp_path)
+    node.add_hardware("2xH100", nvswitch=True)
+    node.install_driver()
+    node.load_driver()
+    async with watching(node) as agent:
+        await agent.driver.looked.wait()
+        assert len(agent.driver.conditions) == 2 and not labels()
+        node.join_clique(7)
+        await agent.until(lambda: all(each.clique for each in agent.driver.conditions.values()))
+        assert labels() == {"nvidia.com/gpu.clique": "abababab-abab-abab-abab-abababababab.7"}
+    assert not clique_labels(["a.1", "a.2"])
 
 
 async def test_a_lost_gpu_keeps_its_name_blocks_no_other_and_can_come_back(simulated_node):

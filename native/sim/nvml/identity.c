@@ -101,5 +101,7 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t
   *info = (nvmlGpuFabricInfo_t){.state = NVML_GPU_FABRIC_STATE_NOT_SUPPORTED};
   if (node->fabric != FABRIC_NONE && gpu->compute_major >= 9)
     info->state = node->fabric == FABRIC_UP ? NVML_GPU_FABRIC_STATE_COMPLETED : NVML_GPU_FABRIC_STATE_IN_PROGRESS;
+  if (info->state == NVML_GPU_FABRIC_STATE_COMPLETED && (info->cliqueId = node->clique))
+    memset(info->clusterUuid, 0xab, sizeof info->clusterUuid);
   return NVML_SUCCESS;
 }

@@ -57,9 +57,19 @@ static nvmlReturn_t read_field(struct gpu *gpu, unsigned field, unsigned long lo
   case NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION: *value = millijoules(gpu); return NVML_SUCCESS;
   case NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX:
   case NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX: return gpu->nvlinks ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+  case NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: *value = gpu->recovery_action; return NVML_SUCCESS;
+  case NVML_FI_DEV_ECC_SBE_VOL_TOTAL:
+  case NVML_FI_DEV_ECC_DBE_VOL_TOTAL:
+    *value = field == NVML_FI_DEV_ECC_DBE_VOL_TOTAL && gpu->bad_memory;
+    return gpu->features & FEATURE_DATA_CENTRE ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+  // Cards retired pages until Ampere, and have remapped rows since.
+  case NVML_FI_DEV_RETIRED_PENDING_DBE:
+    *value = gpu->bad_memory;
+    return gpu->features & FEATURE_DATA_CENTRE && gpu->compute_major < 8 ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
   case NVML_FI_DEV_REMAPPED_COR:
   case NVML_FI_DEV_REMAPPED_UNC:
   case NVML_FI_DEV_REMAPPED_FAILURE:
+    *value = field == NVML_FI_DEV_REMAPPED_FAILURE && gpu->bad_memory;
     return gpu->features & FEATURE_DATA_CENTRE && gpu->compute_major >= 8 ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
   default: return NVML_ERROR_NOT_SUPPORTED;
   }

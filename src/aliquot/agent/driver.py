@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from aliquot.agent.settings import RUN_FOLDER, Settings
 from aliquot.gpu import device_files
+from aliquot.gpu.condition import Condition, read_conditions
 from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
 from aliquot.gpu.mig import layout_differs
 from aliquot.gpu.nvml import NVML, DriverMismatchError, NoDriverError, NVMLError
@@ -41,6 +42,8 @@ class Driver:
         self.inventory: Inventory | None = None
         """The last one taken. It outlasts a failure, so that device IDs and labels stay."""
         self.reading = Reading()
+        self.conditions: dict[str, Condition] = {}
+        """By a card's UUID, as last read: at each review and after an XID."""
         self.unwatched: list[str] = []
         """The GPUs that report no XIDs."""
         self.before_reading: list[Callable[[], object]] = []
@@ -143,7 +146,7 @@ class Driver:
             self._set_problem(problem)
 
     async def _read(self) -> Problem | None:
-        if not self.nvml.running or time.monotonic() >= self._review_at:
+        if review := not self.nvml.running or time.monotonic() >= self._review_at:
             self._review_at = time.monotonic() + REVIEW_SECONDS
             files = await self._find_files()
             if files is None:
@@ -169,6 +172,10 @@ class Driver:
             prepare()
         watched = len(self.unwatched) < len(self.inventory.gpus)
         self.reading = await self.nvml.call(take_reading, uuids, watched)
+        if review or self.reading.xids:
+            self.conditions |= await self.nvml.call(
+                read_conditions, [gpu.uuid for gpu in self.inventory.gpus]
+            )
         for listener in self.on_reading:
             listener(self.reading)
         if not uuids:

@@ -11,6 +11,7 @@ import msgspec
 from aliquot.agent.driver import Driver
 from aliquot.agent.settings import RUN_FOLDER, Settings
 from aliquot.agent.stored import Stored
+from aliquot.gpu.condition import Condition
 from aliquot.gpu.nvml import XIDEvent
 from aliquot.gpu.probe import ProbeFailure
 from aliquot.gpu.survey import Reading
@@ -31,6 +32,7 @@ _XID_MEANINGS = {
     95: "an uncontained memory error",
     119: "the GPU's firmware timed out",
     120: "an error in the GPU's firmware",
+    154: "the driver has changed what it asks for to recover the GPU",
 }
 
 
@@ -59,6 +61,8 @@ class Health:
         self._stored = Stored(settings.host / f"{RUN_FOLDER}/health.json", _Known)
         self._known = self._stored.load() or _Known()
         self._probing: dict[str, asyncio.Task[None]] = {}
+        self._damaged: dict[str, tuple[int, str]] = {}
+        """These may well pass a probe, so they get none."""
         driver.on_reading.append(self._observe)
         driver.on_replaced.append(self._forget_passes)
 
@@ -72,7 +76,7 @@ class Health:
     def start_probes(self, uuids: Collection[str], booked: Collection[str]) -> None:
         """Probe those that are due. A probe takes memory, so it keeps off the `booked` GPUs."""
         for uuid in uuids:
-            if self._driver.problem or self.passed(uuid) or uuid in self._probing:
+            if self._driver.problem or self.passed(uuid) or uuid in self._probing or uuid in self._damaged:
                 continue
             fault = self.fault(uuid)
             if fault is None and uuid in booked and self._driver.reading.processes.get(uuid):
@@ -115,10 +119,24 @@ class Health:
                 if event.xid not in self._settings.ignored_xids:
                     meaning = f" ({_XID_MEANINGS[event.xid]})" if event.xid in _XID_MEANINGS else ""
                     self._fail(uuid, Fault(f"XID {event.xid}{meaning}", after_quiet, event.xid))
+        self._damaged = self._find_damage()
+        for uuid, (xid, damage) in self._damaged.items():
+            self._fail(uuid, Fault(f"XID {xid} ({damage})", after_quiet, xid))
         for uuid, problem in reading.problems.items():
             known = self.fault(uuid)
-            reason, xid = (known.reason, known.xid) if known and known.xid else (problem, None)
-            self._fail(uuid, Fault(reason, after_quiet, xid))
+            reason, cause = (known.reason, known.xid) if known and known.xid else (problem, None)
+            self._fail(uuid, Fault(reason, after_quiet, cause))
+
+    def _find_damage(self) -> dict[str, tuple[int, str]]:
+        """A card's is that of its MIG devices too."""
+        driver, found = self._driver, {}
+        for gpu in driver.inventory.devices if driver.inventory else ():
+            condition = driver.conditions.get(gpu.mig.parent if gpu.mig else gpu.uuid, Condition())
+            if counted := [
+                each for each in condition.damage.items() if each[0] not in self._settings.ignored_xids
+            ]:
+                found[gpu.uuid] = counted[0]
+        return found
 
     def _struck_by(self, event: XIDEvent, reading: Reading) -> dict[str, str | None]:
         """The UUIDs that an XID concerns, each with its card's if it is a MIG device."""

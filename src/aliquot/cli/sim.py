@@ -12,7 +12,9 @@ from aliquot.sim.profiles import PROFILES
 from aliquot.sim.session import remove_after_exit
 from aliquot.sim.state import STATE_PATH
 
-_FAULTS = "xid:GPU[:MIG]:NUMBER, lost:GPU, hang, host-pids, fabric-down, no-reset or none"
+_FAULTS = (
+    "xid:GPU[:MIG]:NUMBER, lost:GPU, ecc:GPU, needs-reset:GPU, hang, host-pids, fabric-down, no-reset or none"
+)
 _VM_USES = "GPU:vfio, GPU:TYPE for one more vGPU such as '0:GRID T4-8Q', or none"
 _PARTS = ("hardware", "files", "loaded")
 
@@ -25,6 +27,10 @@ def _switch(node: SimulatedNode, fault: str) -> None:
             node.raise_xid(int(gpu), int(xid), *map(int, mig))
         case ["lost", gpu] if gpu.isdecimal():
             node.lose_gpu(int(gpu))
+        case ["ecc", gpu] if gpu.isdecimal():
+            node.damage_memory(int(gpu))
+        case ["needs-reset", gpu] if gpu.isdecimal():
+            node.ask_for_reset(int(gpu))
         case ["hang"]:
             node.hang()
         case ["host-pids"]:

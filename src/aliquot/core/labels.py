@@ -113,6 +113,12 @@ def gpu_labels(
     return {NVIDIA + name: value for name, value in labels.items()}
 
 
+def clique_labels(cliques: Iterable[str]) -> dict[str, str]:
+    """Only if all GPUs that have a clique agree on it."""
+    named = set(filter(None, cliques))
+    return {f"{NVIDIA}gpu.clique": named.pop()} if len(named) == 1 else {}
+
+
 def _family(capability: tuple[int, int]) -> str:
     if (7, 5) <= capability < (8, 0):
         return "turing"

@@ -22,6 +22,8 @@ class Sensor(StrEnum):
     CORRECTABLE_ROWS = auto()
     UNCORRECTABLE_ROWS = auto()
     ROW_REMAP_FAILED = auto()
+    CORRECTED_ERRORS = auto()
+    UNCORRECTED_ERRORS = auto()
     # The rest are means since the sample before. All but the first need GPM.
     NVLINK_MIB_PER_SECOND = auto()
     ENGINE_ACTIVE = auto()

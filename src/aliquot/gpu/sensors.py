@@ -19,6 +19,8 @@ _FIELDS = {
     Sensor.CORRECTABLE_ROWS: pynvml.NVML_FI_DEV_REMAPPED_COR,
     Sensor.UNCORRECTABLE_ROWS: pynvml.NVML_FI_DEV_REMAPPED_UNC,
     Sensor.ROW_REMAP_FAILED: pynvml.NVML_FI_DEV_REMAPPED_FAILURE,
+    Sensor.CORRECTED_ERRORS: pynvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL,
+    Sensor.UNCORRECTED_ERRORS: pynvml.NVML_FI_DEV_ECC_DBE_VOL_TOTAL,
 }
 _NVLINK_KIB = (
     (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
@@ -67,7 +69,7 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _value_of(field: Any) -> float | None:
+def field_value(field: Any) -> float | None:
     if field.nvmlReturn != pynvml.NVML_SUCCESS:
         return None
     value: float = getattr(field.value, _VALUE_MEMBERS.get(field.valueType, "ullVal"))
@@ -93,7 +95,7 @@ class _Sampler:
         if fields := _attempt(
             pynvml.nvmlDeviceGetFieldValues, self._handle, [*_FIELDS.values(), *_NVLINK_KIB]
         ):
-            *values, received, sent = map(_value_of, fields)
+            *values, received, sent = map(field_value, fields)
             found |= zip(_FIELDS, values, strict=True)
             # Cards with no sensor in their memory answer zero.
             found[Sensor.MEMORY_CELSIUS] = found[Sensor.MEMORY_CELSIUS] or None

@@ -35,6 +35,8 @@ SENSORS = {
         "UNCORRECTABLE_REMAPPED_ROWS", "Rows retired for hard errors.", "counter"
     ),
     Sensor.ROW_REMAP_FAILED: _device("ROW_REMAP_FAILURE", "1 if a memory row could not be retired."),
+    Sensor.CORRECTED_ERRORS: _device("ECC_SBE_VOL_TOTAL", "Memory errors that ECC corrected.", "counter"),
+    Sensor.UNCORRECTED_ERRORS: _device("ECC_DBE_VOL_TOTAL", "Memory errors beyond correction.", "counter"),
     Sensor.ENGINE_ACTIVE: _profile("GR_ENGINE_ACTIVE", "Part of the time in which the GPU worked, 0 to 1."),
     Sensor.TENSOR_ACTIVE: _profile("PIPE_TENSOR_ACTIVE", "Load on the tensor cores, 0 to 1."),
     Sensor.DRAM_ACTIVE: _profile("DRAM_ACTIVE", "Part of the memory's bandwidth in use, 0 to 1."),

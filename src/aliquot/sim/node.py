@@ -31,6 +31,7 @@ from aliquot.sim.state import MAGIC, MAX_XIDS, STATE_PATH, Fabric, OpenState, cr
 
 DRIVER_VERSION = "580.95.05"
 FALLEN_OFF_THE_BUS = 79
+RECOVERY_ACTION_CHANGED = 154
 
 _NVIDIA_MAJOR = 195
 _UVM_MAJOR = 511
@@ -268,6 +269,21 @@ class SimulatedNode:
             state.shared.gpus[gpu].lost = 1
         self.raise_xid(gpu, FALLEN_OFF_THE_BUS)
 
+    def damage_memory(self, gpu: int) -> None:
+        """Without an XID, as if it had happened before anyone listened."""
+        with self._state(gpu) as state:
+            state.shared.gpus[gpu].bad_memory = 1
+
+    def ask_for_reset(self, gpu: int) -> None:
+        with self._state(gpu) as state:
+            state.shared.gpus[gpu].recovery_action = 1
+        self.raise_xid(gpu, RECOVERY_ACTION_CHANGED)
+
+    def join_clique(self, number: int) -> None:
+        """Makes the NVSwitch fabric part of one that spans nodes."""
+        with self._state() as state:
+            state.shared.clique = number
+
     def hang(self) -> None:
         """Every call of either library blocks until `heal`."""
         with self._state() as state:
@@ -299,7 +315,7 @@ class SimulatedNode:
             if state.shared.fabric == Fabric.DOWN:
                 state.shared.fabric = Fabric.UP
             for gpu in state.shared.gpus:
-                gpu.lost = 0
+                gpu.lost = gpu.bad_memory = gpu.recovery_action = 0
 
     @contextmanager
     def _state(self, gpu: int = 0) -> Iterator[OpenState]:
