@@ -43,7 +43,7 @@ cmd_pack() { # DIR [HELM ARGS]: of the archives that are there already, only rel
   rm -rf "$release" "$out/release.txz"; mkdir -p "$release/release"
   cp -a "$REPO/src/aliquot/_native" "$release/release/"
   "$TOOLS/conda/bin/helm" template aliquot "$REPO/deploy/chart" --namespace aliquot --no-hooks \
-    --kube-version "$K8S_VERSION" --api-versions resource.k8s.io/v1 \
+    --kube-version "$K8S_VERSION" --api-versions resource.k8s.io/v1/DeviceClass \
     --values "$REPO/dev/values.yaml" "$@" >"$release/release/chart.yaml"
   archive "$out/release.txz" -C "$release" release
   du -m "$out"/*.txz

@@ -76,6 +76,15 @@ def test_one_value_shares_every_gpu(render, sharing, resource):
     }
 
 
+def test_device_classes_come_where_their_api_exists(render):
+    def classes(*arguments, **values):
+        return sorted(name for kind, name in render(*arguments, **values) if kind == "DeviceClass")
+
+    served = ("--api-versions", "resource.k8s.io/v1/DeviceClass")
+    assert classes(*served) == ["gpu.nvidia.com", "mig.nvidia.com"]
+    assert classes() == classes(*served, deviceClasses={"create": False}) == []
+
+
 def test_the_policy_can_be_left_out(render):
     assert "ClusterPolicy" not in {kind for kind, _ in render(clusterPolicy={"create": False})}
 

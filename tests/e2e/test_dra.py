@@ -7,6 +7,8 @@ import pytest
 import yaml
 
 from aliquot.agent.dra.checkpoint import PATH as CHECKPOINT
+from aliquot.kube import draining
+from aliquot.kube.client import Client
 from aliquot.kube.kinds import PODS, RESOURCE_CLAIMS, RESOURCE_SLICES
 from tests.claims import claim, claiming, request
 from tests.e2e.cluster import REPO
@@ -60,6 +62,23 @@ def test_a_card_changes_route_once_it_is_free_and_is_never_out_by_both(cluster, 
         wait_for(lambda: f"{pods.namespace}/claimed" in problems()[free], "status to name the pod")
         assert describe(pods, "claimed")["total"] == 1024
         pods.clear()
+
+
+def test_a_card_that_another_dra_driver_lists_is_left_to_it(cluster):
+    theirs = gpus(cluster, NODE)[0]["uuid"]
+    spec = {
+        "driver": "gpu.example.com",
+        "nodeName": NODE,
+        "pool": {"name": NODE, "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": "card", "attributes": {"uuid": {"string": theirs}}}],
+    }
+    cluster.create(RESOURCE_SLICES, {"metadata": {"name": "theirs"}, "spec": spec})
+    try:
+        cluster.wait_offering(NODE, 1)
+        wait_for(lambda: "gpu.example.com" in gpus(cluster, NODE)[0].get("problem", ""), "status to say why")
+    finally:
+        cluster.delete(RESOURCE_SLICES, "theirs")
+    cluster.wait_offering(NODE, 2)
 
 
 class TestOnTheRoute:
@@ -137,6 +156,7 @@ class TestOnTheRoute:
         assert f'"{pods.namespace}/b"' in top
 
         assert "nodeName" not in pods.get("fourth")["spec"]
+        assert "no GPU(s) with room for claim fourth" in aliquot(cluster, "why", f"{pods.namespace}/fourth")
         pods.delete("c")
         assert described(pods.output("fourth"))["total"] == 4000
 
@@ -178,3 +198,12 @@ class TestOnTheRoute:
         wait_until_equal(lambda: claims_files(cluster), [], "the node to forget both claims")
         create_with_claim(pods, "both", LIST, NODE, count=2)
         assert sorted(seen_by(pods, "both")) == sorted(listed(cluster, NODE))
+
+    async def test_a_drain_counts_the_pods_with_claims(self, cluster, pods):
+        create_with_claim(pods, "claimed", node=NODE, memory="1Gi")
+        pods.create("plain", limits=None, node=NODE)
+        wait_for(lambda: all("nodeName" in pod["spec"] for pod in pods.all()), "both to be placed")
+        with cluster.network():
+            async with Client("test", str(cluster.kubeconfig)) as client:
+                residents = await draining.residents(client, NODE)
+        assert [each.name for each in residents if each.uses_gpus] == ["claimed"]

@@ -5,14 +5,18 @@ the order in which they are written, and the last one ends the installation.
 """
 
 import json
+import shlex
 
 import pytest
 
+from aliquot.core.claims import ROUTE_LABEL
 from aliquot.core.crd import ANY_OBJECT
 from aliquot.kube import kinds
 from aliquot.kube.crds import define
 from aliquot.kube.kinds import CLUSTER_POLICIES, CRDS, DEPLOYMENTS, NODE_FEATURE_RULES, NODES, PODS, Kind
 from tests.e2e.cluster import CONFIG_LABEL, POLICY, REPO, Cluster
+from tests.e2e.dra import create_with_claim, listed
+from tests.e2e.node_programs import DESCRIBE, described
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import VECTOR_ADD, container
 
@@ -38,11 +42,9 @@ def foreign_crd(kind):
 
 def inventory(cluster):
     """Everything that an installation could leave behind, or take with it."""
-    listed = (
-        "crd,clusterroles,clusterrolebindings,runtimeclasses,nodefeaturerules,mutatingwebhookconfigurations"
-    )
-    listed += ",validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings"
-    listed += ",all,secrets,leases,roles,rolebindings,serviceaccounts,poddisruptionbudgets"
+    names = "crd,deviceclasses,clusterroles,clusterrolebindings,runtimeclasses,nodefeaturerules,mutatingwebhookconfigurations"
+    names += ",validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings"
+    names += ",all,secrets,leases,roles,rolebindings,serviceaccounts,poddisruptionbudgets"
     metadata = cluster.get(NODES, NODE)["metadata"]
     folders = ["/run", "/etc/cdi", "/var/lib", "-path", "/run/containerd", "-prune", "-o"]
     folders += [
@@ -56,7 +58,7 @@ def inventory(cluster):
         "-o",
     ]
     return {
-        "objects": cluster.kubectl("get", listed, "--namespace", NAMESPACE, "--output", "name").split(),
+        "objects": cluster.kubectl("get", names, "--namespace", NAMESPACE, "--output", "name").split(),
         "labels": metadata["labels"],
         "annotations": metadata["annotations"],
         "files": cluster.on(
@@ -67,7 +69,8 @@ def inventory(cluster):
 
 @pytest.fixture(scope="module")
 def installation(tmp_path_factory):
-    with Cluster.started("one-t4", "up", GPUS="1xT4", NAMESPACE=NAMESPACE, CHART="no") as cluster:
+    settings = {"GPUS": "1xT4", "NAMESPACE": NAMESPACE, "CHART": "no", "FEATURE_GATES": ""}
+    with Cluster.started("one-t4", "up", **settings) as cluster:
         program = tmp_path_factory.mktemp("image") / "usr/bin/dcgmproftester12"
         program.parent.mkdir(parents=True)
         program.write_text(LOAD_GENERATOR.format(program=VECTOR_ADD[-1]))
@@ -244,6 +247,21 @@ def test_the_policy_is_left_to_a_gpu_operator_while_there_is_one(cluster):
     wait_until_equal(lambda: policy_status(cluster)["state"], "ready", "the policy to be ours again")
 
 
+def test_without_consumable_capacity_a_claim_gets_a_whole_gpu_and_status_says_why(cluster, pods):
+    cluster.label(NODE, {ROUTE_LABEL: "true"})
+    create_with_claim(pods, "share", DESCRIBE, memory="1Gi")
+    seen = described(pods.output("share"))
+    assert (seen["gpus"], seen["limiter"]) == (list(listed(cluster, NODE)), False)
+    wait_for(lambda: "DRAConsumableCapacity" in cluster.dev("connect", "aliquot", "status"), "the note")
+
+
+def test_a_claim_gets_the_drivers_files_where_they_are_now(cluster, pods):
+    move = "mv /usr/lib/*/libcuda.so.*.* /usr/local/lib/ && mv /usr/bin/nvidia-smi /usr/local/bin/"
+    cluster.on(NODE, "sh", "-c", move)
+    create_with_claim(pods, "after", ("sh", "-c", f"nvidia-smi -L && {shlex.join(VECTOR_ADD)}"))
+    assert "Test PASSED" in pods.output("after")
+
+
 def test_uninstalling_removes_what_is_ours_and_nothing_else(cluster, installation):
     refused = cluster.dev("connect", "aliquot", "uninstall", check=False)
     assert (refused.returncode, "still installed" in refused.stderr) == (2, True)
@@ -254,6 +272,7 @@ def test_uninstalling_removes_what_is_ours_and_nothing_else(cluster, installatio
 
     cluster.helm("uninstall", "aliquot", "--timeout", "200s")
 
+    assert not cluster.list(kinds.RESOURCE_SLICES)
     assert [policy["metadata"]["name"] for policy in cluster.list(CLUSTER_POLICIES)] == ["a-users-own"]
     cluster.delete(CRDS, CLUSTER_POLICIES.crd_name)
     wait_until_equal(lambda: inventory(cluster), installation[1], "the cluster to be as it was", timeout=60)

@@ -5,8 +5,9 @@ import shlex
 import pytest
 
 from aliquot.kube.kinds import PODS
+from tests.e2e.dra import by_claims, listed
 from tests.e2e.node_programs import DESCRIBE, describe, described, event, fault, gpus, holding, running_on
-from tests.e2e.waiting import wait_for
+from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import BUSYBOX, container
 
 NODE = "node-1"
@@ -64,6 +65,17 @@ def test_a_fault_takes_all_replicas_of_one_gpu_until_a_probe_passes(cluster, pod
         pods.clear()
         cluster.wait_offering(NODE, 8)
         event(cluster, NODE, "GPURecovered", uuid)
+
+
+def test_an_unhealthy_gpu_leaves_the_resource_slice_until_a_probe_passes(cluster):
+    bad, good = (gpu["uuid"] for gpu in gpus(cluster, NODE))
+    with by_claims(cluster, NODE):
+        try:
+            fault(cluster, NODE, "lost:0")
+            wait_until_equal(lambda: list(listed(cluster, NODE)), [good], "the lost GPU to leave")
+        finally:
+            fault(cluster, NODE, "none")
+        wait_until_equal(lambda: list(listed(cluster, NODE)), [bad, good], "it to come back")
 
 
 def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster, pods):

@@ -25,7 +25,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $acco
 subjects:
   - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
-{{- if and .Values.deviceClasses.create (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
+{{- if and .Values.deviceClasses.create (.Capabilities.APIVersions.Has "resource.k8s.io/v1/DeviceClass") }}
 {{- range $type := list "gpu" "mig" }}
 {{- $name := print $type ".nvidia.com" }}
 {{- $found := lookup "resource.k8s.io/v1" "DeviceClass" "" $name }}
