@@ -57,17 +57,17 @@ def test_status(survey):
     ("asked", "reason"),
     [
         (request(memory="6000Mi", compute=70), None),
-        (request(memory="6001Mi"), "no GPU"),
-        (request(memory="1Mi", compute=71), "no GPU"),
-        (request(), "no GPU"),
-        (request(memory="1Gi", count=2), "1 GPU"),
-        (request(kind=MIG_CLASS), "no MIG device"),
+        (request(memory="6001Mi"), "no room for"),
+        (request(memory="1Mi", compute=71), "no room for"),
+        (request(), "no room for"),
+        (request(memory="2500Mi", count=3), "room for only 2 of the 3 devices of"),
+        (request(kind=MIG_CLASS), "no room for"),
     ],
 )
 def test_why(survey, asked, reason):
     survey.claims.add(claim("wanted", asked))
     node, plain = explain(survey, waiting(survey)).nodes
-    assert node.reasons == ([f"the node has {reason}(s) with room for claim wanted"] if reason else [])
+    assert node.reasons == ([f"the node has {reason} claim wanted"] if reason else [])
     assert node.would_fit == ("up to 6000 MiB and 70 cores" if reason else "")
     assert "aliquot.dev/dra=true" in plain.reasons[0]
     assert overview(survey).waiting == ["team/job"]

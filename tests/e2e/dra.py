@@ -17,7 +17,7 @@ def listed(cluster, node):
     """The devices in the node's slice, by UUID."""
     slices = cluster.list(RESOURCE_SLICES, fields=f"spec.nodeName={node}")
     devices = (device for each in slices for device in each["spec"].get("devices", ()))
-    return {device["attributes"]["uuid"]["string"]: device for device in devices}
+    return {each["attributes"]["uuid"]["string"]: each for each in devices if "uuid" in each["attributes"]}
 
 
 @contextmanager

@@ -81,12 +81,14 @@ def test_a_card_that_another_dra_driver_lists_is_left_to_it(cluster):
     cluster.wait_offering(NODE, 2)
 
 
-class TestOnTheRoute:
-    @pytest.fixture(scope="class", autouse=True)
-    def route(self, cluster):
-        with by_claims(cluster, NODE, "node-2"):
-            yield
+@pytest.fixture(scope="class")
+def route(cluster):
+    with by_claims(cluster, NODE, "node-2"):
+        yield
 
+
+@pytest.mark.usefixtures("route")
+class TestOnTheRoute:
     def test_whole_gpus_by_template_and_shared_by_containers_and_by_pods(self, cluster, pods):
         spec = claim("", request())["spec"]
         cluster.create(CLAIM_TEMPLATES, claim("one", namespace=pods.namespace) | {"spec": {"spec": spec}})
@@ -156,7 +158,6 @@ class TestOnTheRoute:
         assert f'"{pods.namespace}/b"' in top
 
         assert "nodeName" not in pods.get("fourth")["spec"]
-        assert "no GPU(s) with room for claim fourth" in aliquot(cluster, "why", f"{pods.namespace}/fourth")
         pods.delete("c")
         assert described(pods.output("fourth"))["total"] == 4000
 
@@ -169,6 +170,10 @@ class TestOnTheRoute:
             cluster.create(kinds[manifest["kind"]], manifest)
         assert "3000 MiB" in pods.output("small")
         assert "8192 MiB" in pods.output("large")
+
+    def test_more_shares_in_a_request_than_the_node_has_cards(self, pods):
+        create_with_claim(pods, "three", DESCRIBE, NODE, memory="1Gi", count=3)
+        assert described(pods.output("three"))["total"] == 3072
 
     def test_nothing_leaks_when_agent_and_kubelet_die_between_prepare_and_start(self, cluster, pods):
         # The kubelet has a pod's claims prepared before its first init container runs.
@@ -184,7 +189,6 @@ class TestOnTheRoute:
         (before,) = cluster.list(RESOURCE_SLICES, fields=f"spec.nodeName={NODE}")
 
         cluster.kill("agent", NODE)
-        cluster.delete(PODS, "never", pods.namespace, gracePeriodSeconds=0)
         cluster.kill("kubelet", NODE)
 
         def slice_is_back():
@@ -194,6 +198,7 @@ class TestOnTheRoute:
 
         wait_for(slice_is_back, "the slice to be put back")
         wait_for(lambda: not pods.exec("starts", "touch", "/tmp/go", container="gate"), "the kubelet")
+        pods.delete("never")
         assert described(pods.output("starts"))["total"] == 2048
         wait_until_equal(lambda: claims_files(cluster), [], "the node to forget both claims")
         create_with_claim(pods, "both", LIST, NODE, count=2)

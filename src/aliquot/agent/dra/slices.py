@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aliquot.agent.dra.placeholders import needs_placeholders, with_placeholders
 from aliquot.core.claims import DRIVER
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.errors import Conflict, KubeError, NotFound
@@ -15,7 +16,7 @@ from aliquot.kube.reconciler import Reconciler
 
 NO_API = f"the cluster does not serve {RESOURCE_SLICES.api_version}"
 _FEATURE_SECONDS = 300
-"""How often to find out whether consumable capacity has been switched on."""
+"""How often to find out whether consumable capacity has been switched on, or Kubernetes upgraded."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Slices:
         finally:
             if self.error != before:
                 self._on_change()
-        return _FEATURE_SECONDS if self.error or self.lacks_consumable_capacity else None
+        return None if self._wanted is None else _FEATURE_SECONDS
 
     async def _write(self) -> None:
         wanted, ours = self._wanted, self._ours
@@ -113,10 +114,13 @@ class Slices:
             if ours and self._told:
                 await self._client.delete(RESOURCE_SLICES, self._name)
             return
-        due = self.lacks_consumable_capacity and time.monotonic() - self._written_at >= _FEATURE_SECONDS
-        if self._written == (wanted, ours) and not due:
-            return
         node_uid, devices = wanted
+        if ours and ours.consumable:
+            server = await self._client.call("GET", "/version")
+            devices = with_placeholders(devices) if needs_placeholders(server["gitVersion"]) else devices
+        due = self.lacks_consumable_capacity and time.monotonic() - self._written_at >= _FEATURE_SECONDS
+        if self._written == (devices, ours) and not due:
+            return
         metadata = {
             "name": self._name,
             "labels": {OWNED_LABEL: "true"},
@@ -132,7 +136,7 @@ class Slices:
                 raise Conflict("the slice has just been deleted") from error
         else:
             stored = await self._client.create(RESOURCE_SLICES, {"metadata": metadata, "spec": spec})
-        self._written, self._written_at = (wanted, _read_slice(stored)), time.monotonic()
+        self._written, self._written_at = (devices, _read_slice(stored)), time.monotonic()
         asked = any("allowMultipleAllocations" in device for device in devices)
         self.lacks_consumable_capacity = asked and not self._written[1].consumable
         self._on_change()

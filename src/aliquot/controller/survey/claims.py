@@ -25,13 +25,15 @@ class Request(NamedTuple):
     memory_mib: int | None
     """None takes all of it."""
     cores: int
+    selective: bool
 
     def describe(self) -> str:
+        unchecked = ", with selectors that only the scheduler checks" if self.selective else ""
         if self.mig:
-            return f"Claim {self.claim} asks for {self.count_of_gpus} MIG device(s)."
+            return f"Claim {self.claim} asks for {self.count_of_gpus} MIG device(s){unchecked}."
         memory = "all of the memory" if self.memory_mib is None else f"{self.memory_mib} MiB"
         cores = f" and {self.cores} cores" if self.cores else ""
-        return f"Claim {self.claim} asks for {memory}{cores} on {self.count_of_gpus} GPU(s)."
+        return f"Claim {self.claim} asks for {memory}{cores} on {self.count_of_gpus} GPU(s){unchecked}."
 
 
 class ClusterClaims:
@@ -75,7 +77,8 @@ class ClusterClaims:
                 exactly = request.get("exactly") or {}
                 if (kind := exactly.get("deviceClassName")) in (GPU_CLASS, MIG_CLASS):
                     memory, cores = read_capacity((exactly.get("capacity") or {}).get("requests") or {})
-                    found.append(Request(key, kind == MIG_CLASS, exactly.get("count", 1), memory, cores or 0))
+                    count, selective = exactly.get("count", 1), bool(exactly.get("selectors"))
+                    found.append(Request(key, kind == MIG_CLASS, count, memory, cores or 0, selective))
         return found
 
     def missing(self, pod: str) -> list[str]:
@@ -90,16 +93,19 @@ class ClusterClaims:
                     yield f"claim {name} is already allocated on {devices[0].pool}"
                 continue
             listed = [gpu for gpu in gpus if gpu.device and gpu.uuid.startswith("MIG-") == request.mig]
-            what = "MIG device" if request.mig else "GPU"
-            fitting = sum(_fits(request, self.card(node, gpu)) for gpu in listed)
+            fitting = sum(_times_it_fits(request, self.card(node, gpu)) for gpu in listed)
             if not any(gpu.device for gpu in gpus):
                 yield f"the node offers nothing to claims: it lacks the label {ROUTE_LABEL}=true"
             elif fitting < request.count_of_gpus:
-                yield f"the node has {fitting or 'no'} {what}(s) with room for claim {name}"
+                part = f"only {fitting} of the {request.count_of_gpus} devices of " if fitting else ""
+                yield f"the node has {'' if fitting else 'no '}room for {part}claim {name}"
 
 
-def _fits(request: Request, card: Card) -> bool:
-    if request.memory_mib is None and card.booked.tenants:
-        return False
-    has_room = (request.memory_mib or 0) <= card.free_mib and card.booked.cores + request.cores <= 100
-    return has_room and not card.closed
+def _times_it_fits(request: Request, card: Card) -> int:
+    """The scheduler may put several of a request's shares on one card."""
+    if card.closed or card.booked.cores + request.cores > 100:
+        return 0
+    if request.memory_mib is None or request.mig:
+        return not card.booked.tenants and (request.memory_mib or 0) <= card.memory_mib
+    by_memory = card.free_mib // max(request.memory_mib, 1)
+    return min(by_memory, (100 - card.booked.cores) // request.cores) if request.cores else by_memory
