@@ -42,7 +42,8 @@ def foreign_crd(kind):
 
 def inventory(cluster):
     """Everything that an installation could leave behind, or take with it."""
-    names = "crd,deviceclasses,clusterroles,clusterrolebindings,runtimeclasses,nodefeaturerules,mutatingwebhookconfigurations"
+    names = "crd,deviceclasses,clusterroles,clusterrolebindings,runtimeclasses,nodefeaturerules"
+    names += ",mutatingwebhookconfigurations"
     names += ",validatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings"
     names += ",all,secrets,leases,roles,rolebindings,serviceaccounts,poddisruptionbudgets"
     metadata = cluster.get(NODES, NODE)["metadata"]
