@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from aliquot.core.node_config.runtime_settings import Key, Settings
+from aliquot.host.machine import HostError
 
 GRUB_DEFAULTS = "/etc/default/grub"
 
@@ -31,6 +32,10 @@ class GrubDefaults:
             present = any(means(argument, word, wanted) for word in arguments(text or "", wanted))
             if wanted and not present:
                 text = _add(text or "", argument)
+                if argument not in arguments(text, effective=True):
+                    raise HostError(
+                        f"cannot add {argument} to {GRUB_DEFAULTS}: check that its quotes are closed"
+                    )
             elif present and not wanted:
                 text = _remove(text or "", partial(means, argument, exactly=False))
         return text

@@ -1,7 +1,6 @@
 """Node and pod lists in the CSV format of Alibaba's cluster-trace-gpu-v2023."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -91,17 +90,18 @@ def _lines(path: Path, most: int) -> list[str]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB: replay a sample of it")
-    # Feeds are counted before decoding as well, which takes long over very many.
-    text = decode_text(content, str(path)) if content.count(b"\n") <= most else None
+    # Line ends are counted before decoding as well, which takes long over very many.
+    ends = max(content.count(b"\n"), content.count(b"\r") // 2)
+    text = decode_text(content, str(path)) if ends <= most else None
     if text is None or text.count("\n") > most:
         raise InputError(f"{path} has more than {most} lines: replay a sample of it")
-    lines = io.StringIO(text).readlines()
-    if lines and len(longest := max(lines, key=len)) > LONGEST_LINE:
+    lines = text.split("\n")
+    if len(longest := max(lines, key=len)) > LONGEST_LINE:
         number = lines.index(longest) + 1
         raise InputError(
             f"{path}:{number}: this line is longer than {LONGEST_LINE} characters: is it a CSV file?"
         )
-    return lines
+    return [f"{line}\n" for line in lines]
 
 
 def _rows(path: Path, required: tuple[str, ...], most_lines: int) -> Iterator[_Row]:

@@ -12,6 +12,7 @@ from aliquot.controller.scheduling.records import (
     NodeRecord,
     PodRecord,
     charge_on,
+    describe_excess,
     fractional_cards,
     tightest,
 )
@@ -19,7 +20,7 @@ from aliquot.controller.settings import SchedulingSettings
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import GPUNodeStatus
 from aliquot.core.pod_grants import Holding
-from aliquot.core.requests import CORES, MEMORY, PodRequest
+from aliquot.core.requests import PodRequest
 from aliquot.placement.fit import main_obstacle
 from aliquot.placement.fleet import Fleet
 from aliquot.placement.fullness import Fullness
@@ -245,15 +246,6 @@ class Books:
         empty = Node(name, tuple(cards), record.cpu_milli, record.host_memory_mib)
         cpu, memory = sum(pod.cpu_milli for pod in pods), sum(pod.host_memory_mib for pod in pods)
         self._fleet.put(empty.holding(booked, cpu, memory))
-
-
-def describe_excess(wanted: Amount, used: Amount, hard: Amount) -> str:
-    excesses = [
-        f"{amount:.0f} of limits.{resource}, with {max(limit - taken, 0):.0f} of {limit:.0f} left"
-        for resource, amount, taken, limit in zip((MEMORY, CORES), wanted, used, hard, strict=True)
-        if amount and amount + taken > limit
-    ]
-    return f"exceeding resource quota: the pod needs {' and '.join(excesses)}"
 
 
 def about_one_node(reason: str) -> str:

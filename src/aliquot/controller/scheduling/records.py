@@ -24,7 +24,6 @@ from aliquot.core.requests import (
     memory_in_mib,
     read_request,
 )
-from aliquot.kube.client import Selection
 from aliquot.kube.kinds import PODS, Object
 from aliquot.placement.nodes import Card
 
@@ -32,8 +31,6 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 CORDON_ANNOTATION = "hami.io/device-cordon"
-ON_NODES = Selection(fields="spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
-"""The pods that hold resources, which includes those being deleted."""
 
 
 class Amount(NamedTuple):
@@ -107,6 +104,15 @@ def charge_on(request: PodRequest, card_mib: int) -> Amount:
             for name, asked in request.containers
         },
     )
+
+
+def describe_excess(wanted: Amount, used: Amount, hard: Amount) -> str:
+    excesses = [
+        f"{amount:.0f} of limits.{resource}, with {max(limit - taken, 0):.0f} of {limit:.0f} left"
+        for resource, amount, taken, limit in zip((MEMORY, CORES), wanted, used, hard, strict=True)
+        if amount and amount + taken > limit
+    ]
+    return f"exceeding resource quota: the pod needs {' and '.join(excesses)}"
 
 
 def _peak(stages: Iterable[Iterable[str]], amounts: Mapping[str, Amount]) -> Amount:

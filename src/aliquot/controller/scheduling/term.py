@@ -8,7 +8,6 @@ from aliquot.controller.scheduling.books import Books
 from aliquot.controller.scheduling.granting import Granter
 from aliquot.controller.scheduling.preemption import Preemptor
 from aliquot.controller.scheduling.records import (
-    ON_NODES,
     Amount,
     PodRecord,
     record_node,
@@ -24,6 +23,9 @@ from aliquot.kube.errors import NotFound
 from aliquot.kube.informer import Informer
 from aliquot.kube.kinds import NODES, PODS, RESOURCE_QUOTAS, Object
 from aliquot.kube.reconciler import Reconciler
+
+ON_NODES = Selection(fields="spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
+"""The pods that hold resources, which includes those being deleted."""
 
 
 class Term:

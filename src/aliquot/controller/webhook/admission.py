@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from aliquot.controller.scheduling.books import describe_excess
-from aliquot.controller.scheduling.records import Amount, charge_on
+from aliquot.controller.scheduling.records import Amount, charge_on, describe_excess
 from aliquot.controller.settings import SCHEDULER_NAME, SchedulingSettings
 from aliquot.core.errors import InputError
 from aliquot.core.pod_grants import GRANT_ANNOTATION, HAMI_GRANT_ANNOTATION

@@ -8,7 +8,7 @@ import msgspec
 from aliquot.core.errors import InputError
 
 MAX_DEPTH = 64
-MAX_VALUES = 250_000
+MAX_VALUES = 100_000
 
 Location = tuple[str | int, ...]
 """The keys and list indexes that lead from a document's top to one value."""

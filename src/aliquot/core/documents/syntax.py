@@ -54,8 +54,12 @@ class _Builder:
         self._budget = budget
 
     def documents(self) -> list[Node]:
-        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
-        return [self._node(next(self._events), 0) for _ in starts]
+        found = []
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                self._budget.spend(1, 0, self._source)
+                found.append(self._node(next(self._events), 0))
+        return found
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + self._first_line

@@ -12,6 +12,7 @@ from aliquot.core.node_config.items import RuntimeConfig
 Key = tuple[str, ...]
 Settings = dict[Key, Any]
 
+LONGEST_PATH = 1024
 CRI_PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}
 _IMAGES_PLUGIN = "io.containerd.cri.v1.images"
 
@@ -41,6 +42,8 @@ def parse_path(path: str) -> Key:
     name = path.strip().removeprefix("[").removesuffix("]")
     if not name:
         return ()
+    if len(name) > LONGEST_PATH:
+        raise ValueError(f"this is longer than {LONGEST_PATH} characters: give only the table's name")
     part = r"""\s*([\w-]+|"[^"\n]*"|'[^'\n]*')\s*"""
     if not re.fullmatch(rf"{part}(\.{part})*", name, re.ASCII):
         raise ValueError(f'{path!r} is not a TOML table name such as plugins."{CRI_PLUGINS[2]}".containerd')

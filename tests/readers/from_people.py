@@ -1,0 +1,181 @@
+"""The readers of what people write."""
+
+import tomllib
+
+import msgspec
+
+from aliquot.cli import check
+from aliquot.core import config, feature_rules
+from aliquot.core.documents import read_documents
+from aliquot.core.feature_rules.reading import label_problem
+from aliquot.core.node_config.reading import read_item
+from aliquot.core.pods import parse_quantity
+from aliquot.core.policy import Policy
+from aliquot.core.policy_status import ignored_fields
+from aliquot.core.quantities import GIB, parse_compute, parse_memory
+from aliquot.core.upgrades.driver_container import System, pod_template
+from aliquot.core.upgrades.policy import read_driver_policy
+from aliquot.host.grub import GrubDefaults
+from aliquot.host.machine import HostError
+from aliquot.host.runtime.toml_files import TomlFile
+from aliquot.placement import traces
+from aliquot.sim.profiles import parse_gpus
+from tests.core.test_feature_rules import NODE
+from tests.readers.registry import REPO, PassedOver, as_file, as_object, reader, with_json
+
+CONFIG = """\
+version: v1
+flags: {migStrategy: none, plugin: {sharedDevicesAllocationPolicy: packed}, gfd: {noTimestamp: true}}
+sharing:
+  timeSlicing:
+    failRequestsGreaterThanOne: true
+    resources:
+      - &sliced {name: nvidia.com/gpu, replicas: 4, devices: [0, 1], rename: gpu.small, enforce: true}
+      - {<<: *sliced, devices: [GPU-11111111-2222-3333-4444-555555555555]}
+  fractional:
+    resources: [{replicas: 7, devices: 2}]
+"""
+RULES = """\
+kind: NodeFeatureRule
+metadata: {name: rules}
+spec:
+  rules:
+    - name: cards
+      labels: {kernel: "@kernel.version.major"}
+      labelsTemplate: |
+        {{- range .pci.device }}pci-{{ .device | upper }}={{ len $.pci.device }}
+        {{ end -}}
+      vars: {seen: "true"}
+      matchFeatures:
+        - feature: pci.device
+          matchExpressions: {vendor: {op: In, value: ["10de"]}}
+    - name: later
+      varsTemplate: "{{ if .rule.matched }}a=b{{ end }}"
+      matchAny:
+        - matchFeatures:
+            - {feature: rule.matched, matchExpressions: {seen: {op: IsTrue}}}
+            - {feature: kernel.loadedmodule, matchName: {op: InRegexp, value: ["^nv[[:alpha:]]+$"]}}
+            - feature: kernel.version
+              matchExpressions: {full: {op: GeLe, value: ["5.4", "6"], type: version}}
+"""
+POLICY = """\
+devicePlugin: {config: {name: configs, default: shared}}
+driver:
+  enabled: true
+  repository: example.com/nvidia
+  image: driver
+  version: 580.95.05
+  imagePullSecrets: [login]
+  env: [{name: A, value: b}]
+  resources: {limits: {memory: 1Gi}}
+  upgradePolicy: {maxParallelUpgrades: 2, maxUnavailable: 25%, drain: {enable: true, timeoutSeconds: 5}}
+"""
+EXAMPLES = [path.read_text() for path in sorted(REPO.glob("examples/**/*.yaml"))]
+
+
+def of_kinds(*kinds):
+    return [each for each in with_json(*EXAMPLES) if isinstance(each, dict) and each.get("kind") in kinds]
+
+
+@reader(
+    *with_json(CONFIG),
+    CONFIG.encode("utf-16"),
+    f"# caf\xe9\r\n{CONFIG}".encode("latin-1"),
+    *of_kinds("ConfigMap"),
+)
+def device_plugin_config(content):
+    for document in read_documents(content, "f"):
+        for rule in config.read_config(document).rules:
+            assert rule.resource.startswith("nvidia.com/") and not label_problem(rule.resource, "")
+            assert 1 <= rule.replicas <= config.MOST_REPLICAS
+        msgspec.json.encode(config.explain(document))
+
+
+@reader(*with_json(RULES))
+def feature_rule(content):
+    objects = [feature_rules.read_rules(document) for document in read_documents(content, "f")]
+    for key, value in feature_rules.evaluate(objects, NODE).labels.items():
+        assert not label_problem(key, value)
+
+
+@reader(*of_kinds("NodeConfigItem"))
+def node_config_item(content):
+    for document in read_documents(content, "f"):
+        spec = read_item(document).spec
+        for entry in (*spec.packages, *spec.repositories, *spec.kernelmodules, *spec.systemdunits):
+            assert entry.name.isascii() and entry.name.split() == [entry.name] and entry.name[0] not in "-/."
+
+
+@reader(*EXAMPLES, *of_kinds(*check.KINDS), RULES)
+def any_manifest(content):
+    checked = [check._check(document) for document in read_documents(content, "f")]
+    msgspec.json.encode(checked)
+    if errors := [each.error for each in checked if each.error]:
+        assert all(error.startswith(("f:", "f[")) for error in errors)
+        raise PassedOver(errors[0])
+
+
+@reader(with_json(POLICY)[1])
+def cluster_policy(content):
+    policy = Policy("policy", spec=as_object(content))
+    msgspec.json.encode([ignored_fields(policy), policy.config_map, policy.default_config])
+    driver = read_driver_policy(policy)
+    assert driver.upgrade_policy.most_unavailable(10) >= 0
+    msgspec.json.encode(pod_template(driver, System("ubuntu22.04")))
+
+
+@reader("sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\nb,1.2E+04,1024.0,0,\n")
+def node_trace(content):
+    nodes = traces.read_nodes(as_file(content))
+    assert len({node.name for node in nodes}) == len(nodes) and any(node.cards for node in nodes)
+
+
+@reader(
+    'Pods\r\ncpu_milli;memory_mib;num_gpu;gpu_milli;gpu_spec\r\n6000;12288;1;460;"T4|V100"\r\n1;2;8;1000;\r\n'
+)
+def pod_trace(content):
+    for pod in traces.read_pods(as_file(content)):
+        assert all(1 <= asked.memory_on(traces.CARD_MIB) <= traces.CARD_MIB for _, asked in pod.containers)
+
+
+@reader("4Gi", "1.5 gb", "25%", "1048576b")
+def memory_size(content):
+    assert parse_memory(content.decode(errors="surrogateescape")).on_card(GIB) >= 0
+
+
+@reader("25", "100.0 %")
+def compute_share(content):
+    assert 1 <= parse_compute(content.decode(errors="surrogateescape")) <= 100
+
+
+@reader("500m", "16Gi", "-1.5e3", ".5")
+def kubernetes_quantity(content):
+    assert abs(parse_quantity(content.decode(errors="replace"))) < 2**63
+
+
+@reader("2xT4", "1xT4,2xA100")
+def simulated_gpus(content):
+    assert parse_gpus(content.decode(errors="surrogateescape"))
+
+
+@reader(
+    'version = 2\n# ours\n[plugins."cri".containerd]\nsnapshotter = "zfs"\nsizes = [1, {a = 2}]\n',
+    refusal=HostError,
+)
+def runtime_config(content):
+    text, file, key = (
+        content.decode(errors="surrogateescape"),
+        TomlFile("f"),
+        ("plugins", "cri", "enable_cdi"),
+    )
+    assert tomllib.loads(file.edit(text, {key: True}, {}))["plugins"]["cri"]["enable_cdi"] is True
+
+
+@reader(
+    "GRUB_CMDLINE_LINUX=\"ro quiet\"\nexport GRUB_CMDLINE_LINUX_DEFAULT='splash' # x\n",
+    refusal=HostError,
+)
+def grub_defaults(content):
+    settings = {("iommu=pt",): True}
+    once = GrubDefaults().edit(content.decode(errors="surrogateescape"), settings, {})
+    assert "iommu=pt" in once and GrubDefaults().edit(once, settings, {}) == once
