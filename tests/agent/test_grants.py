@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from aliquot.agent import state_mount
 from aliquot.agent.admission import new_ticket
 from aliquot.agent.cards import Card, device_lists
 from aliquot.agent.holders import find_holders, read_gpu_pod
@@ -183,6 +184,18 @@ def test_the_sweep_takes_only_what_dead_pods_left(node):
     node.tenants.sweep(node.pods.values(), [holder.ticket for holder in node.holders])
     (holder,) = node.holders
     assert (node.tenants.state.tenant_ids(), node.specs.tickets()) == ([holder.tenant], {holder.ticket})
+
+
+def test_the_state_gets_its_own_file_system_only_once_that_hides_no_tenant(node, monkeypatch):
+    assert "cannot have a file system of its own" in node.tenants.note
+    node.admit("old", GrantedGPU(A, 100))
+    node.start("old")
+    mounted = []
+    monkeypatch.setattr(state_mount, "mount", mounted.append)
+    successor = Tenants(Root(node.root), node.specs)
+    assert (mounted, "without tenants" in successor.note) == ([], True)
+    successor.sweep([], [])
+    assert (mounted, successor.note) == ([Root(node.root)], "")
 
 
 def test_pods_on_a_faulty_card_do_not_use_up_the_slots_of_a_sound_one(node):

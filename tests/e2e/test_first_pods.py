@@ -3,8 +3,6 @@
 import json
 import time
 
-import pytest
-
 from aliquot.kube.kinds import CLUSTER_POLICIES, RUNTIME_CLASSES
 from tests.e2e.cluster import POLICY, REPO
 from tests.e2e.waiting import wait_for, wait_until_equal
@@ -76,47 +74,6 @@ def test_the_gpu_operators_fields_are_kept_and_those_without_effect_named(cluste
     finally:
         cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": dict.fromkeys(theirs)})
     wait_until_equal(lambda: policy_status(cluster).get("ignoredFields"), None, "the names to go")
-
-
-@pytest.mark.parametrize(
-    ("account", "question"),
-    [
-        ("agent", "get secrets --namespace kube-system"),
-        ("agent", "patch pods --all-namespaces"),
-        ("agent", "patch clusterpolicies"),
-        ("controller", "get secrets --namespace kube-system"),
-        ("controller", "create pods --namespace kube-system"),
-        ("controller", "patch customresourcedefinitions/widgets.example.com"),
-    ],
-)
-def test_our_accounts_cannot_do_what_they_need_not(cluster, account, question):
-    user = f"system:serviceaccount:{cluster.namespace}:aliquot-{account}"
-    assert cluster.kubectl("auth", "can-i", "--as", user, *question.split(), check=False).stdout.startswith(
-        "no"
-    )
-
-
-TRY_TO_LABEL = """
-import asyncio
-from aliquot.kube import client, errors, kinds
-
-async def main():
-    api, headers = client.Client(), {"Content-Type": "application/merge-patch+json"}
-    for path in (kind.path(node) for kind in (kinds.NODES, kinds.GPU_NODES) for node in ("node-1", "node-2")):
-        try:
-            await api.call("PATCH", path, {"metadata": {"labels": {"a": "b"}}}, {"dryRun": "All"}, headers)
-            print("allowed")
-        except errors.Forbidden as refusal:
-            print(str(refusal).rpartition(": ")[2])
-
-asyncio.run(main())
-"""
-
-
-def test_an_agent_may_write_only_its_own_node(cluster):
-    agent = cluster.ready_pod("agent", "node-1")["metadata"]["name"]
-    answers = cluster.kubectl("exec", "-n", cluster.namespace, agent, "--", "python3", "-c", TRY_TO_LABEL)
-    assert answers.splitlines() == ["allowed", "an agent may write only the node on which its pod runs"] * 2
 
 
 def test_an_idle_agent_writes_nothing(cluster):

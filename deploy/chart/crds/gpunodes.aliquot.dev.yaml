@@ -159,5 +159,9 @@ spec:
                 type: array
                 items:
                   type: string
+              evict:
+                type: array
+                items:
+                  type: string
             required:
             - ready

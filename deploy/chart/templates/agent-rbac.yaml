@@ -22,13 +22,11 @@ rules:
     resources: [nodes]
     verbs: [get, list, watch, patch]
   - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  {{- if .Values.agent.evictOnExcess }}
-  - apiGroups: [""]
-    resources: [pods/eviction]
-    verbs: [create]
-  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]

@@ -1,6 +1,5 @@
 """Checking every tenant against NVML from outside, since a preloaded library can be got round."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -90,8 +89,7 @@ class Backstop:
                 for notice in _notices(finding, known.get(key, Finding(holder, uuid)), held):
                     self._notify(notice)
         self._inspect_images([each for each in holders if each.running and each.tenant in limited])
-        for grant in limited.values():
-            self._trim_records(grant)
+        self._trim_records(holders)
 
     def _limited_grant(self, holder: Holder) -> Grant | None:
         granted = holder.pod.grant.containers.get(holder.container, ()) if holder.pod.grant else ()
@@ -108,12 +106,14 @@ class Backstop:
                 if (int(names[1]) if names else process.pid) not in recorded:
                     yield process.pid
 
-    def _trim_records(self, grant: Grant) -> None:
-        """A record is the one file of the host that a tenant can write, so it must not grow."""
-        for uuid in grant.shares:
-            with suppress(OSError):
-                if (path := self._state.record_path(grant.tenant, uuid)).stat().st_size > records.SIZE:
-                    os.truncate(path, records.SIZE)
+    def _trim_records(self, holders: Sequence[Holder]) -> None:
+        """A tenant can write its record, and one that grows takes the room that new tenants need."""
+        grown = self._state.trim_records()
+        for holder in (each for each in holders if each.tenant in grown):
+            message = (
+                f"container {holder.container} wrote past the end of its usage record, which was cut back"
+            )
+            self._notify(Notice(holder.pod.reference, "GPURecordGrew", message))
 
     def _inspect_images(self, holders: Sequence[Holder]) -> None:
         """Warn of a container that cannot load the limiter when it starts, not only once it computes."""

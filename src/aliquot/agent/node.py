@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from aliquot.agent import readiness
@@ -16,7 +17,6 @@ from aliquot.agent.configs import ConfigChoice
 from aliquot.agent.dra.claims import Claims
 from aliquot.agent.dra.route import Route, dra_rules, is_chosen
 from aliquot.agent.driver import Driver, Problem
-from aliquot.agent.evictions import Evictor
 from aliquot.agent.health import Health
 from aliquot.agent.holders import Holder, find_holders, read_gpu_pod, ticket_of
 from aliquot.agent.installation import install_cache_hook
@@ -97,14 +97,12 @@ class Agent:
         self.tenants = Tenants(settings.host, self._specs)
         self.mps = planner.Planner(settings, self.tenants.state)
         self.backstop = Backstop(self.tenants.state, self.reporter.notify)
-        self._evictor = Evictor(client, self.events, self.backstop)
+        self._to_evict: tuple[str, ...] = ()
         claims = Claims(client, settings, self.tenants, self._check_ready, self.reporter.notify, self.wake)
         self.dra = Route(client, settings, claims, self.wake)
 
         self.driver.before_reading.append(self.backstop.before_reading)
         self.driver.on_reading.append(self._review)
-        if settings.evict_on_excess:
-            self.works.append(self._evictor.reconciler.run)
         self.policies.on_change(self.wake)
         self.ownership.on_change(self.wake)
         for informer in (self.pods, self._config_maps, self.reporter.nodes, self.reporter.gpu_nodes):
@@ -168,6 +166,7 @@ class Agent:
         notes = [*(warnings if gpus else ()), *self._notes()]
         listed = readiness.stages(self._stage_problems())
         status = readiness.node_status(listed, inventory, self.cards, self.choice.in_use, notes)
+        status = msgspec.structs.replace(status, evict=self._to_evict)
         self._announcer.announce(status, self.cards)
         self.status = status
         self.reporter.report(self._report(status, rules))
@@ -183,7 +182,10 @@ class Agent:
         if self.passed_once.is_set():
             self.usage.update(reading.processes, self.holders)
             self.backstop.review(self.usage, self.holders)
-            self._evictor.follow_findings()
+            offenders = {each.holder.pod.pod.metadata.uid for each in self.backstop.findings if each.excess}
+            if self.settings.evict_on_excess and offenders != set(self._to_evict):
+                self._to_evict = tuple(sorted(offenders))
+                self.wake()
 
     def _read_checkpoint(self) -> None:
         try:
@@ -259,6 +261,8 @@ class Agent:
             yield from (reason for index, reason in inventory.lost.items() if index not in known)
         if self.driver.unwatched and not self.driver.reading.problems:
             yield f"the driver reports no XIDs for {', '.join(self.driver.unwatched)}"
+        if self.tenants.note:
+            yield self.tenants.note
         if self._checkpoint_error:
             yield str(self._checkpoint_error)
         if self._cache_hook is None:

@@ -8,7 +8,8 @@ from aliquot.host.root import Root
 
 RUN_FOLDER = "/run/aliquot"
 """On the host's tmpfs: it outlives the agent, and is empty after a reboot."""
-STATE_FOLDER = f"{RUN_FOLDER}/pods/state"
+PODS_FOLDER = f"{RUN_FOLDER}/pods"
+STATE_FOLDER = f"{PODS_FOLDER}/state"
 LIB_FOLDER = "/var/lib/aliquot"
 """On the host's disk, where programs may run and a reboot changes nothing."""
 

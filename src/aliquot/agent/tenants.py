@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from aliquot.agent import admission
+from aliquot.agent import admission, state_mount
 from aliquot.agent.cards import Card
 from aliquot.agent.holders import GPUPod, Holder
 from aliquot.agent.installation import install, open_to_containers
@@ -31,6 +31,24 @@ class Tenants:
         self._installed: tuple[Path, ...] = ()
         # Containers of any user write their records here, so the host's own users are kept out above it.
         self.state.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.note = ""
+        self._mount_tried = False
+        self._bound_state()
+
+    def _bound_state(self) -> None:
+        if self._mount_tried or state_mount.is_mounted(self._host):
+            return
+        self.note = "a tenant could fill the host's /run"
+        if self.state.tenant_ids():
+            # Tenants that an earlier release started could not see those that came after.
+            self.note += ", until the node has once been without tenants"
+            return
+        self._mount_tried = True
+        try:
+            state_mount.mount(self._host)
+            self.note = ""
+        except OSError as error:
+            self.note += f", since their state cannot have a file system of its own: {error.strerror}"
 
     def start(self, holder: Holder, cards: Sequence[Card], device_files: Mapping[str, list[str]]) -> None:
         """Repeating it changes nothing, and puts back what has gone missing."""
@@ -47,6 +65,7 @@ class Tenants:
         if missing := grant.shares.keys() - device_files.keys():
             raise AliquotError(f"the driver no longer lists {min(missing)}: recreate the pod")
         try:
+            self.state.trim_records()
             self.state.create_tenant(grant, any_user=True)
             mounts = self._limiter_mounts(grant) if limited else []
             files = [file for uuid in grant.shares for file in device_files[uuid]]
@@ -65,6 +84,7 @@ class Tenants:
         for ticket in self._specs.tickets() - set(tickets):
             if not ticket.startswith(TENANT_PREFIX):
                 self._specs.remove_ticket(ticket)
+        self._bound_state()
 
     def sweep_claims(self, wanted: Collection[str] | None) -> set[str]:
         """Remove the claims' tenants that are not `wanted`, if that is known. Returns the intact ones."""

@@ -5,6 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from aliquot.agent import state_mount
 from aliquot.agent.mps.files import SHARED_FOLDER
 from aliquot.agent.settings import LIB_FOLDER, RUN_FOLDER
 from aliquot.core.errors import InputError
@@ -25,6 +26,7 @@ def remove_files(host: Root, kubelet_folder: str) -> None:
     sockets = [path for folder in folders for path in folder.glob("aliquot-*.sock")]
     if any(map(_is_served, sockets)):
         raise InputError("the agent is still running on this node: use `helm uninstall`, which runs this")
+    state_mount.unmount(host)
     for path in (
         *(host / cdi.FOLDER).glob("aliquot*.json"),
         *sockets,

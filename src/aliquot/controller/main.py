@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from aiohttp import web
 
-from aliquot.controller import crds, node_setup, policy, runtime_classes
+from aliquot.controller import crds, evictions, node_setup, policy, runtime_classes
 from aliquot.controller.context import Context, Work
 from aliquot.controller.scheduling import part as scheduling
 from aliquot.controller.webhook import part as webhook
@@ -19,6 +19,7 @@ PARTS: tuple[Callable[[Context], None], ...] = (
     # Scheduling
     scheduling.install,
     webhook.install,
+    evictions.install,
     # Node set-up
     node_setup.install,
 )

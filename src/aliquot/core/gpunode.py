@@ -109,6 +109,8 @@ class GPUNodeStatus(Model, frozen=True, kw_only=True):
     config: ConfigInUse = ConfigInUse()
     notes: tuple[str, ...] = ()
     """What an admin should know and that does not stop the node, such as a part that is switched off."""
+    evict: tuple[str, ...] = ()
+    """The UIDs of the node's pods that stay above their memory grant, for the controller to evict."""
 
     @property
     def failed_stage(self) -> Stage | None:
