@@ -1,6 +1,7 @@
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <string.h>
 
 struct aq_cuda aq_cuda;
 struct aq_nvml aq_nvml;
@@ -67,4 +68,18 @@ bool aq_bind_library(enum aq_library library, bool load) {
     }
     pthread_mutex_unlock(&publishing);
     return true;
+}
+
+/* NVML's own search may fail once any GPU is lost, even another one. */
+nvmlReturn_t aq_find_nvml_device(const char *uuid, nvmlDevice_t *device) {
+    nvmlReturn_t status = aq_nvml.nvmlDeviceGetHandleByUUID(uuid, device);
+    unsigned count;
+    if (status != NVML_ERROR_GPU_IS_LOST || aq_nvml.nvmlDeviceGetCount_v2(&count) != NVML_SUCCESS) return status;
+    for (unsigned index = 0; index < count; index++) {
+        char found[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+        if (aq_nvml.nvmlDeviceGetHandleByIndex_v2(index, device) == NVML_SUCCESS &&
+            aq_nvml.nvmlDeviceGetUUID(*device, found, sizeof found) == NVML_SUCCESS && strcmp(found, uuid) == 0)
+            return NVML_SUCCESS;
+    }
+    return status;
 }

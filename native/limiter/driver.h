@@ -65,6 +65,8 @@ static inline bool aq_have(enum aq_library library) {
     return atomic_load_explicit(&aq_library_bound[library], memory_order_acquire) || aq_bind_library(library, true);
 }
 
+nvmlReturn_t aq_find_nvml_device(const char *uuid, nvmlDevice_t *device);
+
 typedef void *(*aq_dlsym_function)(void *, const char *);
 aq_dlsym_function aq_real_dlsym(void);
 

@@ -125,7 +125,7 @@ nvmlReturn_t aq_show_count(nvmlReturn_t status, unsigned *count) {
 nvmlReturn_t aq_show_device(AQ_REAL(nvmlDeviceGetHandleByIndex_v2) real, unsigned index, nvmlDevice_t *out) {
     if (aq_standing() != AQ_GRANTED) return real(index, out);
     if (index >= aq_grant()->gpu_count) return NVML_ERROR_INVALID_ARGUMENT;
-    return aq_nvml.nvmlDeviceGetHandleByUUID(aq_grant()->gpus[index].uuid, out);
+    return aq_find_nvml_device(aq_grant()->gpus[index].uuid, out);
 }
 
 nvmlReturn_t aq_show_index(nvmlReturn_t status, nvmlDevice_t device, unsigned *index) {

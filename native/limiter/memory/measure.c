@@ -51,7 +51,7 @@ static unsigned list_processes(nvmlDevice_t handle) {
 int64_t aq_measure_process(struct aq_gpu *gpu) {
     if (!lock_started()) return -1;
     nvmlDevice_t *handle = &handles[gpu->device];
-    if (!*handle && aq_nvml.nvmlDeviceGetHandleByUUID(gpu->uuid, handle) != NVML_SUCCESS) *handle = NULL;
+    if (!*handle && aq_find_nvml_device(gpu->uuid, handle) != NVML_SUCCESS) *handle = NULL;
     int64_t figure = -1; /* which is also NVML's "not available" */
     unsigned pid = (unsigned)getpid();
     for (unsigned i = *handle ? list_processes(*handle) : 0; i-- > 0;)

@@ -119,6 +119,8 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *device) {
   TRY(library_enter());
   REQUIRE(wanted, INVALID_ARGUMENT);
+  // NVML's manual allows any lost GPU to end the search.
+  for (unsigned gpu = 0; gpu < node->gpu_count; gpu++) REQUIRE(!node->gpus[gpu].lost || !node_shows_gpu(gpu), GPU_IS_LOST);
   for (unsigned gpu = 0; gpu < MAX_DEVICES; gpu++) {
     char uuid[UUID_TEXT_SIZE];
     gpu_format_uuid(gpu, uuid);

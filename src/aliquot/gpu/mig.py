@@ -19,7 +19,7 @@ from aliquot.core.mig.parts import (
     profile_name,
 )
 from aliquot.core.quantities import MIB
-from aliquot.gpu.nvml import NVML, optional, translated
+from aliquot.gpu.nvml import NVML, mig_device_handles, optional, translated
 
 # By NVML_GPU_INSTANCE_PROFILE_*, of which the newest are not in pynvml.
 _SUFFIXES = {7: "+me", 8: "+me", 10: "+gfx", 11: "+gfx", 12: "+gfx", 13: "-me", 14: "-me"}
@@ -59,13 +59,6 @@ def _gpu_instances(handle: Any, infos: dict[str, Any]) -> Iterator[GPUInstance]:
         ):
             found = pynvml.nvmlGpuInstanceGetInfo(instance)
             yield GPUInstance(found.id, name, Placement(found.placement.start, found.placement.size))
-
-
-def _device_handles(handle: Any) -> Iterator[tuple[int, Any]]:
-    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        # The indexes in use can have gaps.
-        with suppress(pynvml.NVMLError_NotFound):
-            yield index, pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
 
 
 def _device(gpu: GPU, infos: dict[str, Any], index: int, handle: Any) -> MigDevice:
@@ -109,7 +102,9 @@ def with_layout(nvml: NVML, gpu: GPU) -> GPU:
             return gpu
         instances = sorted(_gpu_instances(handle, infos), key=lambda instance: instance.placement.start)
         gpu = replace(gpu, gpu_instances=tuple(instances))
-        return replace(gpu, mig_devices=tuple(_device(gpu, infos, *each) for each in _device_handles(handle)))
+        return replace(
+            gpu, mig_devices=tuple(_device(gpu, infos, *each) for each in mig_device_handles(handle))
+        )
 
 
 def layout_differs(nvml: NVML, gpus: Iterable[GPU]) -> bool:
@@ -122,7 +117,7 @@ def layout_differs(nvml: NVML, gpus: Iterable[GPU]) -> bool:
             if (bool(current), current != pending) != (gpu.mig_enabled, gpu.mig_pending):
                 return True
             present = (
-                [pynvml.nvmlDeviceGetUUID(each) for _, each in _device_handles(handle)] if current else []
+                [pynvml.nvmlDeviceGetUUID(each) for _, each in mig_device_handles(handle)] if current else []
             )
             if present != [device.uuid for device in gpu.mig_devices]:
                 return True

@@ -108,6 +108,24 @@ def _running(kind: str, handle: Any) -> list[Any]:
     return []
 
 
+def mig_device_handles(handle: Any) -> Iterator[tuple[int, Any]]:
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        # The indexes in use can have gaps.
+        with suppress(pynvml.NVMLError_NotFound):
+            yield index, pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+
+
+def _handles_by_index() -> dict[str, Any]:
+    """By UUID, of the cards that answer and their MIG devices."""
+    found = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+            found[pynvml.nvmlDeviceGetUUID(card)] = card
+            found |= {pynvml.nvmlDeviceGetUUID(each): each for _, each in mig_device_handles(card)}
+    return found
+
+
 class NVML:
     """An open session with the driver. Calls block for as long as the driver does."""
 
@@ -236,7 +254,13 @@ class NVML:
     def handle(self, uuid: str) -> Any:
         """pynvml's, for this package's other modules."""
         if uuid not in self._handles:
-            self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            try:
+                self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            except pynvml.NVMLError_GpuIsLost:
+                # NVML's own search may fail once any GPU is lost, even another one.
+                self._handles |= _handles_by_index()
+                if uuid not in self._handles:
+                    raise
         return self._handles[uuid]
 
     def _event_set(self) -> Any:
