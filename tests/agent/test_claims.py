@@ -217,6 +217,12 @@ async def test_nvidias_sharing_settings_are_accepted_and_named(node):
     assert [(each.reason, "MPS" in each.message) for each in node.notices] == [("GPUConfigIgnored", True)]
 
 
+async def test_memory_without_a_unit_draws_a_warning(node):
+    node.place("job", result(memory=3000))
+    assert await node.shares("job") == [{A: Share(MIB)}]
+    assert [each.reason for each in node.notices] == ["GPUShareTooSmall"]
+
+
 async def test_both_calls_can_be_repeated_by_a_later_agent_without_the_api_server(node):
     node.place("job", result(memory="6000Mi"))
     answer, files = await node.prepare("job"), node.files()

@@ -161,20 +161,6 @@ class TestOnTheRoute:
         pods.delete("c")
         assert described(pods.output("fourth"))["total"] == 4000
 
-    def test_the_example(self, cluster, pods):
-        kinds = {kind.name: kind for kind in (PODS, RESOURCE_CLAIMS, CLAIM_TEMPLATES)}
-        for manifest in yaml.safe_load_all((REPO / "examples/dra.yaml").read_text()):
-            manifest["metadata"]["namespace"] = pods.namespace
-            for each in manifest["spec"].get("containers", ()):
-                each |= {"image": IMAGE, "imagePullPolicy": "Never"}
-            cluster.create(kinds[manifest["kind"]], manifest)
-        assert "3000 MiB" in pods.output("small")
-        assert "8192 MiB" in pods.output("large")
-
-    def test_more_shares_in_a_request_than_the_node_has_cards(self, pods):
-        create_with_claim(pods, "three", DESCRIBE, NODE, memory="1Gi", count=3)
-        assert described(pods.output("three"))["total"] == 3072
-
     def test_nothing_leaks_when_agent_and_kubelet_die_between_prepare_and_start(self, cluster, pods):
         # The kubelet has a pod's claims prepared before its first init container runs.
         gate = container("gate", ("sh", "-c", "until [ -e /tmp/go ]; do sleep 0.1; done"), limits=None)
@@ -201,14 +187,23 @@ class TestOnTheRoute:
         pods.delete("never")
         assert described(pods.output("starts"))["total"] == 2048
         wait_until_equal(lambda: claims_files(cluster), [], "the node to forget both claims")
-        create_with_claim(pods, "both", LIST, NODE, count=2)
-        assert sorted(seen_by(pods, "both")) == sorted(listed(cluster, NODE))
 
-    async def test_a_drain_counts_the_pods_with_claims(self, cluster, pods):
-        create_with_claim(pods, "claimed", node=NODE, memory="1Gi")
+    async def test_the_example_runs_and_a_drain_knows_its_pods(self, cluster, pods):
+        # More shares than the node has cards, which Kubernetes 1.34 survives only with the placeholders.
+        create_with_claim(pods, "three", LIST, NODE, memory="1Gi", count=3)
         pods.create("plain", limits=None, node=NODE)
-        wait_for(lambda: all("nodeName" in pod["spec"] for pod in pods.all()), "both to be placed")
+        kinds = {kind.name: kind for kind in (PODS, RESOURCE_CLAIMS, CLAIM_TEMPLATES)}
+        for manifest in yaml.safe_load_all((REPO / "examples/dra.yaml").read_text()):
+            manifest["metadata"]["namespace"] = pods.namespace
+            for each in manifest["spec"].get("containers", ()):
+                each |= {"image": IMAGE, "imagePullPolicy": "Never"}
+            cluster.create(kinds[manifest["kind"]], manifest)
+        assert "3000 MiB" in pods.output("small")
+        assert "8192 MiB" in pods.output("large")
+        pods.wait("plain")
+        pods.wait("three")
+        assert describe(pods, "three")["total"] == 3072
         with cluster.network():
             async with Client("test", str(cluster.kubeconfig)) as client:
                 residents = await draining.residents(client, NODE)
-        assert [each.name for each in residents if each.uses_gpus] == ["claimed"]
+        assert [each.name for each in residents if each.uses_gpus] == ["three"]

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from aliquot.agent.configs import ConfigChoice
+from aliquot.agent.dra import checkpoint
 from aliquot.agent.health import Health
 from aliquot.agent.mps.files import Plan, Status
 from aliquot.agent.settings import Settings
@@ -111,6 +112,22 @@ def test_the_agents_health_record(tmp_path, caplog):
 
     assert fault(sample("health")).xid == 79
     assert fault(newer("health")) is None and NEWER in caplog.text
+
+
+def test_the_claims_checkpoint(tmp_path):
+    def read(text):
+        lay_out(tmp_path, {checkpoint.PATH: text})
+        return checkpoint.Checkpoint(Root(tmp_path))
+
+    stored = read(sample("claims"))
+    claim = stored.claims["uid-a"]
+    assert claim.tenants[0].grant.shares == {"GPU-a": Share(2 * GIB, 30)}
+    stored.remove("uid-a")
+    stored.add(claim)
+    assert Root(tmp_path).text(checkpoint.PATH) == sample("claims")
+    with pytest.raises(AliquotError, match=NEWER):
+        read(newer("claims")).add(claim)
+    assert Root(tmp_path).text(checkpoint.PATH) == newer("claims")
 
 
 def test_the_snapshot():

@@ -13,7 +13,6 @@ from aliquot.agent.holders import GPUPod, Holder
 from aliquot.agent.report import Notice
 from aliquot.agent.settings import Settings
 from aliquot.agent.tenants import Tenants
-from aliquot.core.claim_configs import idle_settings
 from aliquot.core.claim_grants import ClaimGrant, PreparedDevice
 from aliquot.core.claims import Claim, read_claim
 from aliquot.core.errors import AliquotError, InputError
@@ -152,10 +151,10 @@ class Claims:
         self._awaited.discard(key)
         if found:
             self._fetched[key] = claim = read_claim(found)
-            with suppress(InputError):
-                for setting in idle_settings(claim):
+            with suppress(InputError):  # `prepare` reports that
+                for reason, doubt in grants.doubts(claim):
                     for pod in (pod for pod, use in self._users.get(key, ()) if not use.container):
-                        self._notify(Notice(pod.reference, "GPUConfigIgnored", f"claim {name}: {setting}"))
+                        self._notify(Notice(pod.reference, reason, f"claim {name}: {doubt}"))
         self._on_change()
 
     def _book(self, key: str, uid: str) -> ClaimGrant:

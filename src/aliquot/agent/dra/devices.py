@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from aliquot.core.claims import COMPUTE, MEMORY
 from aliquot.core.gpus import GPU
@@ -21,10 +22,11 @@ def device_name(gpu: GPU) -> str:
     start = mig.placement.start if mig.placement else mig.gpu_instance
     # NVIDIA's name is that of the GPU instance, which several devices may share.
     part = f"-{mig.compute_instance}" if mig.compute_slices < mig.gpu_slices else ""
-    return f"gpu-{gpu.minor}-mig-{profile}-{start}{part}"
+    return f"gpu-{gpu.minor}-mig-{profile}-{mig.profile_id}-{start}{part}"
 
 
-def describe_device(gpu: GPU, inventory: Inventory, pcie_root: str | None) -> Object:
+def describe_device(gpu: GPU, inventory: Inventory, in_sysfs: PurePosixPath) -> Object:
+    pcie_root = re.search(r"/devices/(pci[0-9a-f:]+)/", str(in_sysfs))
     card = next(each for each in inventory.gpus if each.uuid == (gpu.mig.parent if gpu.mig else gpu.uuid))
     texts = {
         "type": "mig" if gpu.mig else "gpu",
@@ -32,7 +34,7 @@ def describe_device(gpu: GPU, inventory: Inventory, pcie_root: str | None) -> Ob
         "productName": card.name,
         **inventory.traits.get(card.uuid, {}),
         f"{_STANDARD}/pciBusID": card.pci_address,
-        **({f"{_STANDARD}/pcieRoot": pcie_root} if pcie_root else {}),
+        **({f"{_STANDARD}/pcieRoot": pcie_root[1]} if pcie_root else {}),
         **({"parentUUID": card.uuid, "profile": gpu.mig.profile} if gpu.mig else {}),
     }
     versions = {

@@ -10,7 +10,7 @@ from aliquot.agent import admission
 from aliquot.agent.cards import Card, pod_names
 from aliquot.agent.dra.devices import device_name
 from aliquot.agent.holders import GPUPod, Holder
-from aliquot.core.claim_configs import burst_and_priority
+from aliquot.core.claim_configs import burst_and_priority, idle_settings
 from aliquot.core.claim_grants import TENANT_PREFIX, ClaimGrant, ClaimTenant, PreparedDevice
 from aliquot.core.claims import DRIVER, AllocatedDevice, Claim, ClaimUse
 from aliquot.core.errors import AliquotError, InputError
@@ -88,11 +88,22 @@ def _granted(claim: Claim, gpu: GPU, devices: Sequence[AllocatedDevice]) -> Gran
     memory = sum(device.memory_mib or 0 for device in devices)
     cores = sum(device.cores or 0 for device in devices)
     counted = any(device.memory_mib is not None or device.cores is not None for device in devices)
-    if not counted or (memory >= capacity and cores in (0, 100)):
+    if gpu.mig or not counted or (memory >= capacity and cores in (0, 100)):
         return GrantedGPU(gpu.uuid, capacity, 100, whole=True)
     if (capacity and memory < 1) or not 0 <= cores <= 100:
         raise InputError(f"{memory} MiB and {cores}% of {gpu.uuid} cannot be granted: recreate the claim")
     return GrantedGPU(gpu.uuid, memory, cores, burst=burst, priority=priority)
+
+
+def doubts(claim: Claim) -> Iterator[tuple[str, str]]:
+    """What is allowed but probably not meant, each with the reason of its event."""
+    for setting in idle_settings(claim):
+        yield "GPUConfigIgnored", setting
+    if any(device.memory_mib == 1 for device in claim.devices):
+        yield (
+            "GPUShareTooSmall",
+            "its memory comes to 1 MiB, since a bare number is bytes: write 3000Mi or 4Gi",
+        )
 
 
 def claim_holders(grant: ClaimGrant, users: Users) -> Iterator[Holder]:

@@ -1,7 +1,6 @@
 """Whether this node's GPUs go out by DRA, and serving the kubelet for as long as it may call."""
 
 import asyncio
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from aliquot.agent.cards import Card
@@ -123,10 +122,9 @@ class Route:
 
     def _devices(self, gpus: list[GPU], inventory: Inventory | None) -> list[dict[str, object]]:
         if inventory and (gpus, inventory) != self._described[0]:
-            devices = [describe_device(gpu, inventory, self._pcie_root(gpu)) for gpu in gpus]
+            host, folder = self._settings.host, f"{self._settings.sysfs}/bus/pci/devices"
+            devices = [
+                describe_device(gpu, inventory, host.resolve(f"{folder}/{gpu.pci_address}")) for gpu in gpus
+            ]
             self._described = (gpus, inventory), devices
         return self._described[1]
-
-    def _pcie_root(self, gpu: GPU) -> str | None:
-        place = self._settings.host.resolve(f"{self._settings.sysfs}/bus/pci/devices/{gpu.pci_address}")
-        return found[1] if (found := re.search(r"/devices/(pci[0-9a-f:]+)/", str(place))) else None
