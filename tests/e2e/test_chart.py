@@ -64,6 +64,7 @@ def test_on_openshift_each_privileged_account_has_the_scc_and_no_other_picks_a_u
     ("sharing", "resource"),
     [
         ({"mode": "fractional"}, {"replicas": 10}),
+        ({"mode": "mps", "replicas": 4}, {"replicas": 4}),
         ({"mode": "timeSlicing", "replicas": 4, "enforce": True}, {"replicas": 4, "enforce": True}),
     ],
 )

@@ -169,3 +169,15 @@ def test_cdi_that_is_off_or_stale(tmp_path, monkeypatch, cdi_is_on, spec, words)
     found = dict(containers.check_containers(Machine(tmp_path, False, tmp_path / "sys"), "/var/lib/kubelet"))
     assert (found["runtime"].outcome, found["cdi"].outcome) == ("passed", "failed")
     assert words in found["cdi"].message + found["cdi"].remedy
+
+
+def test_a_gpu_that_is_taken_in_exclusive_mode_is_not_called_broken(simulated_node):
+    take = """
+        from aliquot.gpu.compute_modes import set_exclusive
+        set_exclusive(nvml := NVML(), nvml.gpus()[0].uuid, True)
+        CUDA().open_context()
+        print("ready", flush=True)
+        sys.stdin.read()
+    """
+    with running(node := simulated_node(), take):
+        assert examine(node)["cuda"]["outcome"] == "skipped"

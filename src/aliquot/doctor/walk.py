@@ -13,6 +13,7 @@ from aliquot.doctor import hardware
 from aliquot.doctor.containers import check_containers
 from aliquot.doctor.findings import Finding, failed, passed, skipped
 from aliquot.doctor.limiter import check_limiter
+from aliquot.gpu.compute_modes import in_default_mode
 from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
 from aliquot.gpu.nvml import NVML, NVMLError
 from aliquot.gpu.nvml_process import NVMLProcess
@@ -50,6 +51,10 @@ async def _with_room(gpus: Sequence[GPU], nvml: NVMLProcess, host: Root) -> list
             if (share := tenant.grant.shares.get(gpu.uuid))
         )
         with suppress(NVMLError):
+            # In exclusive mode, as under MPS, a card that is in use admits nobody else.
+            processes = [] if gpu.mig else await nvml.call(NVML.processes, gpu.uuid)
+            if processes and not await nvml.call(in_default_mode, [gpu.uuid]):
+                continue
             memory = await nvml.call(NVML.memory, gpu.uuid)
             if not gpu.mig_enabled and (memory is None or memory.free - promised >= _ROOM_NEEDED):
                 found.append(gpu)
@@ -68,7 +73,7 @@ async def _fabric_is_up(gpus: Sequence[GPU], results: Results, nvml: NVMLProcess
 
 def _cuda_finding(gpus: Sequence[GPU], results: Results) -> Finding:
     if not results:
-        return skipped("no GPU or MIG device has 2 GiB that is neither used nor granted")
+        return skipped("no GPU or MIG device is open to us with 2 GiB that is neither used nor granted")
     if failures := [f"GPU {gpu.number}: {failure.message}" for gpu, failure in results.items() if failure]:
         return failed(
             "; ".join(failures), f"mend what has failed above, if anything; else {hardware.KERNEL_LOG}"
