@@ -5,7 +5,7 @@ import json
 import pytest
 
 from aliquot.agent.state_mount import SIZE_MIB
-from aliquot.kube.kinds import EVENTS, GPU_NODES, NODES, PODS
+from aliquot.kube.kinds import EVENTS, GPU_NODES, NODES, PODS, RESOURCE_SLICES
 from aliquot.limiter import records
 from tests.e2e.node_programs import describe, event, gpus
 from tests.e2e.stand_ins import StandIns
@@ -92,12 +92,20 @@ def test_an_agent_may_change_only_its_own_node_and_not_all_of_that(cluster):
         about = {"involvedObject": NODES.reference(node), "source": {"host": node}}
         return "POST", EVENTS.path(namespace="default"), {"metadata": {"name": "test"}, **about}
 
+    def slice_of(pool, **where):
+        spec = {"driver": "gpu.nvidia.com", "pool": {"name": pool, "resourceSliceCount": 1}, **where}
+        return "POST", RESOURCE_SLICES.path(), {"metadata": {"name": "test"}, "spec": spec}
+
     owner = NODES.reference("gone", uid="1")
     expected = [
         (label(NODES, NODE), "allowed"),
         (label(NODES, NODE, "feature.node.kubernetes.io/a"), "allowed"),
         (label(GPU_NODES, NODE), "allowed"),
         (event_from(NODE), "allowed"),
+        (slice_of(NODE, nodeName=NODE), "allowed"),
+        (slice_of("node-2", nodeName="node-2"), "only the node on which its pod runs"),
+        (slice_of("node-2", nodeName=NODE), "only the node on which its pod runs"),
+        (slice_of(NODE, allNodes=True), "only the node on which its pod runs"),
         (label(NODES, "node-2"), "only the node on which its pod runs"),
         (label(GPU_NODES, "node-2"), "only the node on which its pod runs"),
         (event_from("node-2"), "only the node on which its pod runs"),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import msgspec
 
+from aliquot.agent.dra.checkpoint import read_checkpoint
 from aliquot.controller.scheduling.extender import Extender
 from aliquot.controller.scheduling.records import Amount, NodeRecord, fractional_cards, record_pod
 from aliquot.controller.scheduling.term import Term
@@ -177,6 +178,13 @@ def api_answer(content):
 def kubelet_checkpoint(content):
     for assignment in checkpoint.read_assignments(as_file(content, checkpoint.FILE_NAME).parent):
         assert all(isinstance(name, str) for name in assignment.cdi_devices)
+
+
+@reader(stored("claims"), refusal=(AliquotError, msgspec.DecodeError))
+def claims_checkpoint(content):
+    for claim in read_checkpoint(content):
+        assert all(each.grant.tenant == each.id for each in claim.tenants)
+        assert all(gpu.memory_mib >= 0 and 0 <= gpu.cores <= 100 for gpu in claim.gpus)
 
 
 @reader(stored("journal"), refusal=HostError)

@@ -24,6 +24,7 @@ KINDS: dict[str, str] = {
     "NodeConfigItem": "aliquot.core.node_config.reading:explain",
     # Cluster settings
     # Workloads
+    **dict.fromkeys(("ResourceClaim", "ResourceClaimTemplate"), "aliquot.core.claim_requests:explain"),
     **dict.fromkeys(
         ("Pod", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"),
         "aliquot.controller.webhook.workloads:explain",

@@ -1,6 +1,5 @@
 """The opaque configs that a claim or its class can carry for our driver: NVIDIA's two kinds, and ours."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -65,12 +64,12 @@ def burst_and_priority(claim: Claim, device: AllocatedDevice) -> tuple[bool, Pri
     return burst, priority
 
 
-def idle_settings(claim: Claim) -> Iterator[str]:
-    """What the claim's configs for NVIDIA's driver set to no effect here."""
-    for _, parameters in claim.configs:
-        config = read_config(parameters)
-        if isinstance(config, GpuConfig) and (sharing := config.sharing):
-            if sharing.strategy == "MPS":
-                yield "sharing.strategy MPS and its limits have no effect: ask for memory and compute instead"
-            elif (sharing.time_slicing_config or _TimeSlicing()).interval != "Default":
-                yield "timeSlicingConfig.interval has no effect: the driver's own time slice applies"
+def idle_setting(config: ShareConfig | GpuConfig) -> str | None:
+    """What a config for NVIDIA's driver sets to no effect here."""
+    if isinstance(config, ShareConfig) or config.sharing is None:
+        return None
+    if config.sharing.strategy == "MPS":
+        return "sharing.strategy MPS and its limits have no effect: ask for memory and compute instead"
+    if (config.sharing.time_slicing_config or _TimeSlicing()).interval != "Default":
+        return "timeSlicingConfig.interval has no effect: the driver's own time slice applies"
+    return None

@@ -16,6 +16,7 @@ MIG_CLASS = "mig.nvidia.com"
 ROUTE_LABEL = "aliquot.dev/dra"
 MEMORY = "memory"
 COMPUTE = "compute"
+NO_UNIT = "its memory comes to 1 MiB at most, since a bare number is bytes: write 3000Mi or 4Gi"
 
 
 class _Part(msgspec.Struct, rename="camel", kw_only=True):

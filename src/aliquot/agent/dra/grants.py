@@ -10,9 +10,9 @@ from aliquot.agent import admission
 from aliquot.agent.cards import Card, pod_names
 from aliquot.agent.dra.devices import device_name
 from aliquot.agent.holders import GPUPod, Holder
-from aliquot.core.claim_configs import burst_and_priority, idle_settings
+from aliquot.core.claim_configs import burst_and_priority, idle_setting, read_config
 from aliquot.core.claim_grants import TENANT_PREFIX, ClaimGrant, ClaimTenant, PreparedDevice
-from aliquot.core.claims import DRIVER, AllocatedDevice, Claim, ClaimUse
+from aliquot.core.claims import DRIVER, NO_UNIT, AllocatedDevice, Claim, ClaimUse
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.gpus import GPU
 from aliquot.core.pod_grants import GrantedGPU, Holding
@@ -97,13 +97,11 @@ def _granted(claim: Claim, gpu: GPU, devices: Sequence[AllocatedDevice]) -> Gran
 
 def doubts(claim: Claim) -> Iterator[tuple[str, str]]:
     """What is allowed but probably not meant, each with the reason of its event."""
-    for setting in idle_settings(claim):
-        yield "GPUConfigIgnored", setting
+    for _, parameters in claim.configs:
+        if setting := idle_setting(read_config(parameters)):
+            yield "GPUConfigIgnored", setting
     if any(device.memory_mib == 1 for device in claim.devices):
-        yield (
-            "GPUShareTooSmall",
-            "its memory comes to 1 MiB, since a bare number is bytes: write 3000Mi or 4Gi",
-        )
+        yield "GPUShareTooSmall", NO_UNIT
 
 
 def claim_holders(grant: ClaimGrant, users: Users) -> Iterator[Holder]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from aliquot.core.claims import GPU_CLASS, MIG_CLASS, ROUTE_LABEL, claim_uses, read_capacity, read_claim
+from aliquot.core.claim_requests import ClaimRequest, read_requests
+from aliquot.core.claims import ROUTE_LABEL, claim_uses, read_claim
 from aliquot.core.gpunode import Offer, OfferedGPU
 from aliquot.core.pod_grants import Holding
 from aliquot.kube.kinds import Object, key_of
@@ -16,24 +17,6 @@ class Allocation(NamedTuple):
     pods: tuple[str, ...]
     memory_mib: int
     cores: int
-
-
-class Request(NamedTuple):
-    claim: str
-    mig: bool
-    count_of_gpus: int
-    memory_mib: int | None
-    """None takes all of it."""
-    cores: int
-    selective: bool
-
-    def describe(self) -> str:
-        unchecked = ", with selectors that only the scheduler checks" if self.selective else ""
-        if self.mig:
-            return f"Claim {self.claim} asks for {self.count_of_gpus} MIG device(s){unchecked}."
-        memory = "all of the memory" if self.memory_mib is None else f"{self.memory_mib} MiB"
-        cores = f" and {self.cores} cores" if self.cores else ""
-        return f"Claim {self.claim} asks for {memory}{cores} on {self.count_of_gpus} GPU(s){unchecked}."
 
 
 class ClusterClaims:
@@ -69,26 +52,19 @@ class ClusterClaims:
             gpu.uuid, gpu.model, gpu.memory_mib or 0, slots=len(held) + 1, closed=closed, booked=booked
         )
 
-    def requests(self, pod: str) -> list[Request]:
-        """Those that name one of our two classes, and offer no alternatives."""
-        found = []
-        for key in self._of_pod.get(pod, ()):
-            for request in self._claims.get(key, {}).get("spec", {}).get("devices", {}).get("requests") or ():
-                exactly = request.get("exactly") or {}
-                if (kind := exactly.get("deviceClassName")) in (GPU_CLASS, MIG_CLASS):
-                    memory, cores = read_capacity((exactly.get("capacity") or {}).get("requests") or {})
-                    count, selective = exactly.get("count", 1), bool(exactly.get("selectors"))
-                    found.append(Request(key, kind == MIG_CLASS, count, memory, cores or 0, selective))
-        return found
+    def requests(self, pod: str) -> list[tuple[str, ClaimRequest]]:
+        """Each with its claim's `namespace/name`."""
+        keys = (key for key in self._of_pod.get(pod, ()) if key in self._claims)
+        return [(key, request) for key in keys for request in read_requests(self._claims[key])]
 
     def missing(self, pod: str) -> list[str]:
         return [key for key in self._of_pod.get(pod, ()) if key not in self._claims]
 
     def obstacles(self, pod: str, node: str, gpus: Sequence[OfferedGPU]) -> Iterator[str]:
         """Each request is checked alone, and its selectors are left to the scheduler."""
-        for request in self.requests(pod):
-            name = request.claim.partition("/")[2]
-            if devices := read_claim(self._claims[request.claim]).devices:
+        for key, request in self.requests(pod):
+            name = key.partition("/")[2]
+            if devices := read_claim(self._claims[key]).devices:
                 if devices[0].pool != node:
                     yield f"claim {name} is already allocated on {devices[0].pool}"
                 continue
@@ -96,12 +72,14 @@ class ClusterClaims:
             fitting = sum(_times_it_fits(request, self.card(node, gpu)) for gpu in listed)
             if not any(gpu.device for gpu in gpus):
                 yield f"the node offers nothing to claims: it lacks the label {ROUTE_LABEL}=true"
-            elif fitting < request.count_of_gpus:
-                part = f"only {fitting} of the {request.count_of_gpus} devices of " if fitting else ""
+            elif fitting < (request.devices or len(listed) or 1):
+                part = (
+                    f"only {fitting} of the {request.devices or len(listed)} devices of " if fitting else ""
+                )
                 yield f"the node has {'' if fitting else 'no '}room for {part}claim {name}"
 
 
-def _times_it_fits(request: Request, card: Card) -> int:
+def _times_it_fits(request: ClaimRequest, card: Card) -> int:
     """The scheduler may put several of a request's shares on one card."""
     if card.closed or card.booked.cores + request.cores > 100:
         return 0

@@ -46,7 +46,8 @@ def explain(survey: Survey, manifest: Object) -> Explanation:
     record = record_pod(pod, survey.defaults)
     found = Explanation(record.key, waiting=pod.status.phase == "Pending", summary="")
     found.asks = describe_request(record.request) if record.request else []
-    found.asks += (claimed := [request.describe() for request in survey.claims.requests(record.key)])
+    claimed = survey.claims.requests(record.key)
+    found.asks += [f"Claim {key} asks for {request.describe()}." for key, request in claimed]
     if not found.waiting:
         found.summary = f"is not waiting: it is {pod.status.phase}" + (
             f" on {record.node}" if record.node else ""

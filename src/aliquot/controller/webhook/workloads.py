@@ -25,6 +25,8 @@ def explain(document: Document) -> Meaning:
         raise document.error(at, str(error)) from None
     for warning in verdict.warnings:
         document.warn(at, warning)
+    if verdict.request is None and document.node(*at, "spec", "resourceClaims"):
+        return Meaning(["It gets its devices through claims."], {})
     if verdict.request is None:
         return Meaning(["It asks for no share of a GPU, and for no nvidia.com/gpu."], {})
     return Meaning(

@@ -1,0 +1,60 @@
+"""What `aliquot check` says of claims."""
+
+import json
+
+import pytest
+
+from aliquot.core.claim_requests import explain
+from aliquot.core.claims import MIG_CLASS
+from aliquot.core.documents import read_documents
+from aliquot.core.errors import InputError
+from tests.claims import claim, config, request
+
+TEMPLATE = """
+kind: ResourceClaimTemplate
+spec:
+  spec:
+    devices:
+      requests:
+        - name: a
+          exactly: {deviceClassName: gpu.nvidia.com, capacity: {requests: {memory: 4G, compute: 25}}}
+        - {name: b, exactly: {deviceClassName: gpu.nvidia.com, allocationMode: All}}
+        - {name: c, exactly: {deviceClassName: nic.example.com}}
+"""
+
+
+def checked(*requests, configs=()):
+    text = json.dumps({"kind": "ResourceClaim", **claim("c", *requests, configs=configs)})
+    (document,) = read_documents(text, "f")
+    return explain(document).summary, document.warnings
+
+
+def test_a_template():
+    (document,) = read_documents(TEMPLATE, "f")
+    assert explain(document).summary == [
+        "Request a asks for 3815 MiB and 25 cores on 1 GPU(s).",
+        "Request b asks for all of the memory on all of a node's GPU(s).",
+    ]
+    assert [warning.split(": ")[0] for warning in document.warnings] == ["f:10"]
+
+
+def test_a_setting_of_nvidias_that_has_no_effect_is_named():
+    long = config(kind="MigDeviceConfig", sharing={"timeSlicingConfig": {"interval": "Long"}})
+    summary, (warning,) = checked(request(kind=MIG_CLASS, count=2), configs=[long])
+    assert summary == ["Request gpu asks for 2 MIG device(s)."]
+    assert "interval has no effect" in warning
+
+
+@pytest.mark.parametrize(
+    ("asked", "configs", "words"),
+    [
+        (request(memory=3000), [], "write 3000Mi"),
+        (request(memory="4GB"), [], "not a quantity"),
+        (request(compute=150), [], "from 0 to 100"),
+        (request(cores=25), [], "no capacity 'cores': use one of: memory, compute"),
+        (request(), [config(priority="urgent")], r"config\[0\].*high, normal or low"),
+    ],
+)
+def test_mistakes(asked, configs, words):
+    with pytest.raises(InputError, match=words):
+        checked(asked, configs=configs)
