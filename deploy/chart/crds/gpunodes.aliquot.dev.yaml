@@ -56,13 +56,17 @@ spec:
               gpus:
                 type: array
                 items:
-                  description: One GPU, and how it is offered.
+                  description: One GPU or MIG device, and how it is offered.
                   type: object
                   properties:
                     uuid:
                       type: string
                     index:
                       type: integer
+                    migIndex:
+                      type: integer
+                    migEnabled:
+                      type: boolean
                     model:
                       type: string
                     healthy:
@@ -120,6 +124,43 @@ spec:
                   - offer
                   - resource
                   - replicas
+              vmDevices:
+                type: array
+                items:
+                  description: A GPU that is bound to vfio-pci, or a vGPU.
+                  type: object
+                  properties:
+                    id:
+                      type: string
+                    resource:
+                      type: string
+                    pciAddress:
+                      type: string
+                    problem:
+                      type: string
+                  required:
+                  - id
+                  - resource
+                  - pciAddress
+              mig:
+                description: How far the node is with the MIG layout that it was asked for.
+                type: object
+                properties:
+                  config:
+                    type: string
+                  state:
+                    enum:
+                    - failed
+                    - pending
+                    - success
+                    type: string
+                  message:
+                    type: string
+                  rebootRequired:
+                    type: boolean
+                required:
+                - config
+                - state
               stages:
                 type: array
                 items:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from aliquot.agent.cards import Card
 from aliquot.agent.health import Health
 from aliquot.agent.report import Notice
-from aliquot.core.gpunode import GPUNodeStatus
+from aliquot.core.gpunode import GPUNodeStatus, MigState
 from aliquot.kube.kinds import NODES
 
 
@@ -25,8 +25,16 @@ class Announcer:
         if cards and (failed := status.failed_stage) and failed != before.failed_stage:
             message = "; ".join(filter(None, [f"{failed.name}: {failed.message}", failed.remedy]))
             self._notify(Notice(self._node, "GPUsNotReady", message))
+        if (mig := status.mig) and mig != before.mig:
+            if mig.state is MigState.FAILED:
+                reason = "MIGRebootRequired" if mig.reboot_required else "MIGLayoutFailed"
+                self._notify(Notice(self._node, reason, f"{mig.config}: {mig.message}"))
+            elif mig.state is MigState.SUCCESS and before.mig:
+                self._notify(
+                    Notice(self._node, "MIGLayoutApplied", f"{mig.config} is in place", warning=False)
+                )
         for card in cards:
-            uuid, name = card.gpu.uuid, f"GPU {card.gpu.index} ({card.gpu.uuid})"
+            uuid, name = card.gpu.uuid, f"GPU {card.gpu.number} ({card.gpu.uuid})"
             if self._health.fault(uuid) and uuid not in self._faulted:
                 self._faulted.add(uuid)
                 for about in (self._node, *(holder.pod.reference for holder in card.holders)):

@@ -111,7 +111,8 @@ class Driver:
                 return await session.call(change)
             finally:
                 await session.stop()
-                await self._step()
+                if (task := asyncio.current_task()) and not task.cancelling():
+                    await self._step()
 
     async def run(self) -> None:
         try:

@@ -126,6 +126,15 @@ class Health:
             known = self.fault(uuid)
             reason, cause = (known.reason, known.xid) if known and known.xid else (problem, None)
             self._fail(uuid, Fault(reason, after_quiet, cause))
+        self._recover_mig_cards()
+
+    def _recover_mig_cards(self) -> None:
+        """A card in MIG mode cannot be probed itself, so its devices speak for it."""
+        for gpu in self._driver.inventory.gpus if self._driver.inventory else ():
+            fault = self.fault(gpu.uuid) if gpu.mig_enabled else None
+            works = not gpu.mig_devices or any(self.passed(device.uuid) for device in gpu.mig_devices)
+            if fault and works and time.monotonic() > fault.probe_at:
+                self._pass(gpu.uuid)
 
     def _find_damage(self) -> dict[str, tuple[int, str]]:
         """A card's is that of its MIG devices too."""

@@ -91,6 +91,8 @@ class Monitor:
 
     async def _take(self) -> Snapshot:
         agent, samples = self._agent, {}
+        if agent.vms.have_the_node:
+            return Snapshot(node=agent.settings.node)
         problem = agent.driver.problem.message if agent.driver.problem else ""
         if not problem:
             if self._sampling is None or self._sampling.done():

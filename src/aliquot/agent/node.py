@@ -21,6 +21,7 @@ from aliquot.agent.health import Health
 from aliquot.agent.holders import Holder, find_holders, read_gpu_pod, ticket_of
 from aliquot.agent.installation import install_cache_hook
 from aliquot.agent.machine import MachineWatch
+from aliquot.agent.mig import Partitioner, read_request
 from aliquot.agent.mps import containers as mps_containers
 from aliquot.agent.mps import planner
 from aliquot.agent.report import Report, Reporter
@@ -28,14 +29,18 @@ from aliquot.agent.resources import Resources
 from aliquot.agent.settings import Settings
 from aliquot.agent.tenants import Tenants
 from aliquot.agent.usage import Usage
+from aliquot.agent.virtual_machines import VirtualMachines
 from aliquot.core import labels
 from aliquot.core.config import SharingRule
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import GPUNodeStatus, Offer
-from aliquot.core.offers import assign_rules
+from aliquot.core.gpus import GPU
+from aliquot.core.mig.goals import STATE_LABEL
+from aliquot.core.mig.labels import device_labels
+from aliquot.core.mig.offers import NOT_OFFERED, Strategy, choose_strategy, offer_rules
 from aliquot.gpu import cdi
 from aliquot.gpu.device_files import device_files_of, shared_device_files
-from aliquot.gpu.survey import Reading
+from aliquot.gpu.survey import Inventory, Reading
 from aliquot.kube.client import Client, Selection
 from aliquot.kube.events import Events
 from aliquot.kube.informer import Informer
@@ -85,6 +90,9 @@ class Agent:
         self.driver = Driver(settings, self.wake)
         self.health = Health(settings, self.driver, self.wake)
         self.usage = Usage()
+        self.mig = Partitioner(self.driver, self._pass)
+        self.vms = VirtualMachines(settings)
+        self._strategy = Strategy.SINGLE
         self.choice = ConfigChoice(settings.host, namespace)
         self.resources = Resources(settings.plugin_folder, self._prepare)
         self._specs = cdi.SpecFolder(settings.host)
@@ -103,6 +111,7 @@ class Agent:
 
         self.driver.before_reading.append(self.backstop.before_reading)
         self.driver.on_reading.append(self._review)
+        self.works.append(self.mig.reconciler.run)
         self.policies.on_change(self.wake)
         self.ownership.on_change(self.wake)
         for informer in (self.pods, self._config_maps, self.reporter.nodes, self.reporter.gpu_nodes):
@@ -125,36 +134,38 @@ class Agent:
             await self.reconciler.run()
         finally:
             await self.resources.close()
+            await self.vms.plugins.close()
 
     async def _reconcile(self, _: str) -> float | None:
         self._pass()
         self.passed_once.set()
-        return 2 * _SOON_SECONDS if self.resources.problem else None
+        return 2 * _SOON_SECONDS if self.resources.problem or self.vms.plugins.problem else None
 
     def _pass(self) -> None:
         """Never waits, so that the kubelet's calls always meet one consistent state."""
-        node, inventory = self.reporter.node, self.driver.inventory
-        gpus = inventory.gpus if inventory else ()
+        node = self.reporter.node
         if node.labels.get(f"{labels.NVIDIA}gpu.deploy.operands") == "false":
             self.driver.withdraw("operands", f"the node is labelled {labels.NVIDIA}gpu.deploy.operands=false")
         else:
             self.driver.release("operands")
         self.choice.follow(self.policies.active, node.labels, self._config_maps.items)
-        rules, warnings = assign_rules(self.choice.config, gpus)
-        if is_chosen(node):
-            rules, warnings = dra_rules(gpus), []
+        self._find_holders()
+        self._follow_workload()
+        self._follow_mig()
+        inventory = self._inventory
+        gpus = inventory.devices if inventory else []
+        rules, warnings = self._rules(inventory) if inventory else ({}, [])
 
-        self._read_checkpoint()
-        self.holders = find_holders(self._assignments, self.pods.items.values(), [gpu.uuid for gpu in gpus])
-        self.holders += self.dra.claims.holders(self.pods.items.values(), gpus)
         booked = {uuid for holder in self.holders if holder.running for uuid in holder.gpus}
-        self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
+        # A probe would keep a GPU from its reset.
+        if not self.mig.is_changing:
+            self.health.start_probes([gpu.uuid for gpu in gpus if not gpu.mig_enabled], booked)
         if self.driver.problem is None and self._spec_source != (self.driver.files, inventory):
             with suppress(AliquotError):
                 self._write_gpu_spec()
         self.tenants.sweep(self.pods.items.values(), [holder.ticket for holder in self.holders])
         self._plan_mps(rules)
-        self.cards = list(self._cards(rules))
+        self.cards = list(self._cards(gpus, rules))
 
         self.resources.cards, self.resources.packed = self.cards, self.choice.config.packed
         self.resources.links = inventory.links if inventory else {}
@@ -165,11 +176,50 @@ class Agent:
 
         notes = [*(warnings if gpus else ()), *self._notes()]
         listed = readiness.stages(self._stage_problems())
-        status = readiness.node_status(listed, inventory, self.cards, self.choice.in_use, notes)
+        status = readiness.node_status(
+            listed, inventory, self.cards, self.choice.in_use, notes, self.mig.status, self.vms.offered()
+        )
         status = msgspec.structs.replace(status, evict=self._to_evict)
         self._announcer.announce(status, self.cards)
         self.status = status
         self.reporter.report(self._report(status, rules))
+
+    @property
+    def _inventory(self) -> Inventory | None:
+        """What containers may have. The driver's last one outlasts the GPUs' going to virtual machines."""
+        return None if self.vms.have_the_node else self.driver.inventory
+
+    def _find_holders(self) -> None:
+        self._read_checkpoint()
+        gpus, pods = self.driver.inventory.devices if self.driver.inventory else [], self.pods.items.values()
+        self.holders = find_holders(self._assignments, pods, [gpu.uuid for gpu in gpus])
+        self.holders += self.dra.claims.holders(pods, gpus)
+
+    def _follow_workload(self) -> None:
+        self.vms.follow(self.policies, self.reporter.node.labels, self.holders)
+        if self.vms.have_the_node:
+            self.driver.withdraw("virtual machines", "this node's GPUs are for virtual machines")
+        else:
+            self.driver.release("virtual machines")
+        self.notes["virtual machines"] = list(self.vms.notes())
+
+    def _follow_mig(self) -> None:
+        policy, node = self.policies.active, self.reporter.node
+        request = read_request(policy, node.labels, self._config_maps.items, self.namespace)
+        is_ours = not (self.policies.is_foreign or self.vms.chosen)
+        self.mig.follow(request if is_ours else None, self.holders, self.machine.hardware.pci)
+        self.extra_labels["mig"] = {STATE_LABEL: self.mig.status.state.value} if self.mig.status else {}
+
+    def _rules(self, inventory: Inventory) -> tuple[dict[str, SharingRule], list[str]]:
+        """By UUID, and warnings. A GPU goes out by one route."""
+        config = self.choice.config
+        self._strategy, overruled = choose_strategy(self.policies.active.value("mig.strategy"), config)
+        if self.vms.chosen:
+            return {gpu.uuid: NOT_OFFERED for gpu in inventory.devices}, []
+        if is_chosen(self.reporter.node):
+            return dra_rules(inventory.devices), []
+        rules, warnings = offer_rules(config, self._strategy, inventory.gpus)
+        return rules, warnings + overruled * any(gpu.mig_enabled for gpu in inventory.gpus)
 
     def _plan_mps(self, rules: dict[str, SharingRule]) -> None:
         driver = None if self.driver.problem else self.driver.files
@@ -193,9 +243,9 @@ class Agent:
         except CheckpointError as error:
             self._checkpoint_error = error
 
-    def _cards(self, rules: dict[str, SharingRule]) -> Iterator[Card]:
+    def _cards(self, gpus: list[GPU], rules: dict[str, SharingRule]) -> Iterator[Card]:
         blocked = self.driver.problem or self.machine.runtime_problem or self._spec_problem
-        for gpu in self.driver.inventory.gpus if self.driver.inventory else ():
+        for gpu in gpus:
             rule = rules[gpu.uuid]
             holders = tuple(holder for holder in self.holders if gpu.uuid in holder.gpus)
             if fault := self.health.fault(gpu.uuid):
@@ -210,13 +260,18 @@ class Agent:
             ungranted = (
                 self.usage.ungranted_mib(gpu.uuid) if rule.offer in (Offer.FRACTIONAL, Offer.DRA) else 0
             )
-            yield Card(gpu, rule, holders, problem, ungranted)
+            yield Card(gpu, rule, holders, problem, ungranted, self._withheld(gpu))
+
+    def _withheld(self, gpu: GPU) -> str:
+        if machines := self.vms.holders_of(gpu.pci_address):
+            return f"it is offered to containers once these machines have ended: {pod_names(machines)}"
+        return "a new MIG layout is about to remove it" if gpu.uuid in self.mig.withheld else ""
 
     def _write_gpu_spec(self) -> dict[str, list[str]]:
         """Returns each GPU's device files."""
         host, files, inventory = self.settings.host, self.driver.files, self.driver.inventory
         assert files is not None and inventory is not None
-        by_gpu = {gpu.uuid: device_files_of(gpu, host, self.settings.sysfs) for gpu in inventory.gpus}
+        by_gpu = {gpu.uuid: device_files_of(gpu, host, self.settings.sysfs) for gpu in inventory.devices}
         try:
             self._specs.write_gpus(cdi.gpu_spec(files, shared_device_files(host), by_gpu, self._cache_hook))
         except OSError as error:
@@ -235,17 +290,19 @@ class Agent:
         return None
 
     def _stage_problems(self) -> dict[str, Problem | None]:
+        if self.vms.chosen:
+            return self.vms.stage_problems(self.reporter.node.allocatable)
         problems = {
             "driver": self.driver.problem,
             "runtime": self.machine.runtime_problem or self._spec_problem,
         }
-        faults = [self.health.fault(card.gpu.uuid) for card in self.cards]
+        faults = [self.health.fault(card.gpu.uuid) for card in self.cards if not card.gpu.mig_enabled]
         fabric = readiness.fabric_problem(filter(None, faults)) if all(faults) else None
         if fabric or any(device.is_nvswitch for device in self.machine.hardware.pci):
             problems["fabric"] = fabric
         if any(card.rule.slices for card in self.cards):
             problems["mps"] = self.mps.problem
-        problems["cuda"] = readiness.cuda_problem(self.cards)
+        problems["cuda"] = readiness.cuda_problem(self.cards, self.mig.status)
         if reason := self._switched_off():
             problems["plugin"] = Problem(f"switched off: {reason}", "change that to offer this node's GPUs")
         elif is_chosen(self.reporter.node):
@@ -256,7 +313,7 @@ class Agent:
         return problems
 
     def _notes(self) -> Iterator[str]:
-        if inventory := self.driver.inventory:
+        if inventory := self._inventory:
             known = {gpu.index for gpu in inventory.gpus}
             yield from (reason for index, reason in inventory.lost.items() if index not in known)
         if self.driver.unwatched and not self.driver.reading.problems:
@@ -276,10 +333,12 @@ class Agent:
         hardware, inventory, node = self.machine.hardware, self.driver.inventory, self.reporter.node
         wanted = dict(hardware.labels)
         has_gpus = labels.GPU_PRESENT in wanted or bool(self.cards)
-        described = has_gpus and self.policies.active.value("gfd.enabled") is not False
+        described = (
+            has_gpus and not self.vms.have_the_node and self.policies.active.value("gfd.enabled") is not False
+        )
         if described and inventory and inventory.gpus:
             wanted |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
-            wanted |= labels.gpu_labels(inventory.gpus, rules, hardware.pci, hardware.product)
+            wanted |= device_labels(inventory.gpus, self._strategy, rules, hardware.pci, hardware.product)
         elif described:
             # The driver may only be away for a moment, and pods select on these.
             kept = (key for key in node.owned_labels if key.startswith(labels.NVIDIA) and key in node.labels)
@@ -326,7 +385,7 @@ class Agent:
         for card in self.cards:
             wanted = any(holder in holders for holder in card.holders)
             if wanted and card.problem and not any(holder.running for holder in card.holders):
-                raise AliquotError(f"GPU {card.gpu.index} is not healthy: {card.problem}")
+                raise AliquotError(f"GPU {card.gpu.number} is not healthy: {card.problem}")
             if wanted and (claimed := list(filter(self.dra.claims.is_prepared, card.holders))):
                 raise AliquotError(f"GPU {card.gpu.number} is still held by a claim of {pod_names(claimed)}")
         enforced = any(card.rule.enforce for card in self.cards if resource in card.rule.resources)

@@ -9,9 +9,12 @@ from aliquot.agent.health import Fault
 from aliquot.core.gpunode import (
     ConfigInUse,
     GPUNodeStatus,
+    MigState,
+    MigStatus,
     Offer,
     OfferedGPU,
     OfferedSlices,
+    OfferedVMDevice,
     Stage,
     StageState,
 )
@@ -34,21 +37,31 @@ def fabric_problem(faults: Iterable[Fault]) -> Problem | None:
     return None
 
 
-def cuda_problem(cards: Sequence[Card]) -> Problem | None:
+def cuda_problem(cards: Sequence[Card], mig: MigStatus | None = None) -> Problem | None:
     """One working GPU is enough: the others' faults are their own."""
     cards = [card for card in cards if card.rule.offer is not Offer.NONE]
+    if not cards and mig and mig.state is MigState.PENDING:
+        return Pending(f"applying the MIG layout {mig.config}")
     if not cards:
-        return Problem("every GPU is in MIG mode", "turn it off with `nvidia-smi -mig 0`")
+        remedy = "choose a layout with the label nvidia.com/mig.config, and a mig.strategy that offers it"
+        return Problem("every GPU is in MIG mode, and no MIG device is offered", remedy)
     if not all(card.problem for card in cards):
         return None
     if any(card.problem == UNPROBED for card in cards):
         return Pending(UNPROBED)
     remedy = "look for NVRM lines in the kernel's log; reset the GPU or reboot if it lasts"
-    return Problem(f"no GPU is healthy; GPU {cards[0].gpu.index}: {cards[0].problem}", remedy)
+    return Problem(f"no GPU is healthy; GPU {cards[0].gpu.number}: {cards[0].problem}", remedy)
 
 
 def plugin_problem(
     problem: str | None, cards: Sequence[Card], allocatable: Collection[str]
+) -> Problem | None:
+    offered = {resource for card in cards if card.offered for resource in card.rule.resources}
+    return registration_problem(problem, offered, allocatable)
+
+
+def registration_problem(
+    problem: str | None, offered: set[str], allocatable: Collection[str]
 ) -> Problem | None:
     if problem and problem.startswith("another"):
         return Problem(problem, "remove the other plugin from this node")
@@ -56,7 +69,6 @@ def plugin_problem(
         return Problem(problem, "start the kubelet, or set the chart's kubelet folder to its --root-dir")
     if problem:
         return Pending(problem)
-    offered = {resource for card in cards if card.offered for resource in card.rule.resources}
     if missing := offered - set(allocatable):
         return Pending(f"waiting for the kubelet to advertise {', '.join(sorted(missing))}")
     return None
@@ -82,33 +94,39 @@ def node_status(
     cards: Sequence[Card],
     config: ConfigInUse,
     notes: Iterable[str],
+    mig: MigStatus | None = None,
+    vm_devices: tuple[OfferedVMDevice, ...] = (),
 ) -> GPUNodeStatus:
     stopped = next((stage for stage in listed if stage.state is not StageState.PASSED), None)
     return GPUNodeStatus(
         ready=stopped is None,
-        summary=f"{stopped.name}: {stopped.message}" if stopped else _summary(cards),
+        summary=f"{stopped.name}: {stopped.message}" if stopped else _summary(cards, vm_devices),
         driver_version=inventory.driver_version if inventory else "",
         cuda_version="{}.{}".format(*inventory.cuda_version) if inventory else "",
         gpus=tuple(_offered_gpu(card, inventory) for card in cards if inventory),
         stages=listed,
         config=config,
         notes=tuple(notes),
+        mig=mig,
+        vm_devices=vm_devices,
     )
 
 
-def _summary(cards: Sequence[Card]) -> str:
+def _summary(cards: Sequence[Card], vm_devices: Sequence[OfferedVMDevice]) -> str:
+    cards = [card for card in cards if not card.gpu.mig_devices]
     kinds = [f"{card.gpu.name} {card.rule.offer}" for card in cards]
+    kinds += [f"{device.resource} for virtual machines" for device in vm_devices]
     parts = [f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)]
-    if unhealthy := sum(bool(card.problem) for card in cards):
+    if unhealthy := sum(bool(card.problem) for card in cards) + sum(bool(d.problem) for d in vm_devices):
         parts.append(f"{unhealthy} unhealthy")
     return ", ".join(parts)
 
 
 def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
-    gpu, problem = card.gpu, card.problem
-    if not problem and gpu.mig_enabled:
-        problem = "it is in MIG mode, and MIG devices are not offered"
-    elif not problem and card.in_the_way:
+    gpu, problem = card.gpu, card.problem or card.withheld
+    if not problem and gpu.mig_enabled and not gpu.mig_devices:
+        problem = "it is in MIG mode, and has no MIG device"
+    elif not problem and card.in_the_way and card.rule.offer is not Offer.NONE:
         problem = f"it is offered as {card.rule.offer} once these have ended: {pod_names(card.in_the_way)}"
     links = {
         other: link_score(link)
@@ -120,9 +138,11 @@ def _offered_gpu(card: Card, inventory: Inventory) -> OfferedGPU:
     return OfferedGPU(
         uuid=gpu.uuid,
         index=gpu.index,
+        mig_index=gpu.mig.index if gpu.mig else None,
+        mig_enabled=gpu.mig_enabled,
         model=gpu.name,
         healthy=not card.problem,
-        offer=Offer.NONE if card.in_the_way else card.rule.offer,
+        offer=Offer.NONE if card.in_the_way or card.withheld else card.rule.offer,
         resource=card.rule.resource,
         replicas=card.rule.replicas,
         slices=tuple(

@@ -28,7 +28,7 @@ def command(kubeconfig: str | None, context: str | None, as_json: bool) -> None:
         return
     for node in cluster.nodes:
         _print_node(node)
-    gpus = [gpu for node in cluster.nodes for gpu in node.gpus]
+    gpus = [gpu for node in cluster.nodes for gpu in node.gpus if gpu.mig_index is None]
     total = f"{len(gpus)} GPU(s) on {len(cluster.nodes)} node(s)."
     if share := cluster.largest_share:
         total += f" Largest share that fits: {share.memory_mib} MiB and {share.cores} cores."
@@ -63,12 +63,16 @@ def _print_node(node: NodeOverview) -> None:
 
 
 def _print_gpu(gpu: GPUOverview) -> None:
-    facts = [f"{gpu.memory_mib} MiB" if gpu.memory_mib else "", gpu.offer]
+    facts = [
+        f"{gpu.memory_mib} MiB" if gpu.memory_mib else "",
+        "in MIG mode" if gpu.mig_enabled else gpu.offer,
+    ]
     if gpu.offer in (Offer.TIME_SLICING, Offer.MPS):
         facts[-1] += f" x{gpu.replicas}"
     if gpu.granted_mib is not None and not gpu.problem:
         facts.append(f"free: {gpu.room.memory_mib} MiB, {gpu.room.cores} cores" if gpu.room else "full")
-    click.echo(f"  GPU {gpu.index}  {gpu.model}  {'  '.join(filter(None, facts))}")
+    number = gpu.index if gpu.mig_index is None else f"{gpu.index}:{gpu.mig_index}"
+    click.echo(f"  GPU {number}  {gpu.model}  {'  '.join(filter(None, facts))}")
     if gpu.problem:
         click.secho(f"    takes no new pod: {gpu.problem}", fg="red")
     for tenant in gpu.tenants:

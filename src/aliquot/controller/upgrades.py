@@ -15,6 +15,7 @@ from aliquot.core.upgrades.eviction import drained_pods, gpu_pods
 from aliquot.core.upgrades.policy import DriverPolicy, UpgradePolicy, read_driver_policy
 from aliquot.core.upgrades.record import POOL_LABEL, Node, State, read_node
 from aliquot.core.upgrades.rollout import Move, Situation, decide
+from aliquot.core.vms.workloads import Workload, choose_workload
 from aliquot.kube import draining
 from aliquot.kube.client import Selection
 from aliquot.kube.errors import Conflict, KubeError, NotFound, Unreachable
@@ -115,6 +116,8 @@ class Upgrader:
     def _system(self, node: Node, driver: DriverPolicy) -> System | None:
         """None for a node that should run no driver container."""
         if not driver.enabled or not self._is_known(node) or opts_out(node.labels):
+            return None
+        if choose_workload(self._context.policies.active, node.labels)[0] is not Workload.CONTAINER:
             return None
         # Also items that another operator applies.
         by_item = any(

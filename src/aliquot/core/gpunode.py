@@ -36,10 +36,14 @@ class OfferedSlices(Model, frozen=True, kw_only=True):
 
 
 class OfferedGPU(Model, frozen=True, kw_only=True):
-    """One GPU, and how it is offered."""
+    """One GPU or MIG device, and how it is offered."""
 
     uuid: str
     index: int
+    mig_index: int | None = None
+    """Set for a MIG device: its place in the GPU that `index` names."""
+    mig_enabled: bool = False
+    """Set for a GPU in MIG mode. Its MIG devices follow it in the list."""
     model: str
     healthy: bool
     offer: Offer
@@ -67,6 +71,33 @@ class OfferedGPU(Model, frozen=True, kw_only=True):
         return {self.resource, *(each.resource for each in self.slices)} - {""}
 
 
+class OfferedVMDevice(Model, frozen=True, kw_only=True):
+    """A GPU that is bound to vfio-pci, or a vGPU."""
+
+    id: str
+    """Its PCI address, or a vGPU's UUID."""
+    resource: str
+    pci_address: str
+    """Of the GPU that it is, or is a part of."""
+    problem: str = ""
+    """Why no virtual machine gets it."""
+
+
+class MigState(StrEnum):
+    PENDING = "pending"
+    SUCCESS = "success"
+    FAILED = "failed"
+
+
+class MigStatus(Model, frozen=True, kw_only=True):
+    """How far the node is with the MIG layout that it was asked for."""
+
+    config: str
+    state: MigState
+    message: str = ""
+    reboot_required: bool = False
+
+
 class StageState(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
@@ -77,7 +108,10 @@ class Stage(Model, frozen=True, kw_only=True):
     """One step on the way to ready. Stages after a failed one are waiting."""
 
     name: str
-    """`driver`, `runtime`, `cuda` or `plugin`; `fabric` too with an NVSwitch, and `mps` with MPS."""
+    """`driver`, `runtime`, `cuda` or `plugin`; `fabric` too with an NVSwitch, and `mps` with MPS.
+
+    A node for virtual machines has `vfio` and `plugin`.
+    """
     state: StageState
     message: str = ""
     remedy: str = ""
@@ -105,6 +139,8 @@ class GPUNodeStatus(Model, frozen=True, kw_only=True):
     driver_version: str = ""
     cuda_version: str = ""
     gpus: tuple[OfferedGPU, ...] = ()
+    vm_devices: tuple[OfferedVMDevice, ...] = ()
+    mig: MigStatus | None = None
     stages: tuple[Stage, ...] = ()
     config: ConfigInUse = ConfigInUse()
     notes: tuple[str, ...] = ()

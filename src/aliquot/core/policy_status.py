@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aliquot.core.gpunode import GPUNodeStatus
+from aliquot.core.gpunode import GPUNodeStatus, MigState
 from aliquot.core.policy import Condition, Policy, PolicyStatus
 
 # Fields, with all that is below them, that have an effect.
@@ -17,6 +17,9 @@ ACTED_ON = (
     "migManager.enabled",
     "operator.runtimeClass",
     "operator.use_ocp_driver_toolkit",
+    "sandboxDevicePlugin.enabled",
+    "sandboxWorkloads.defaultWorkload",
+    "sandboxWorkloads.enabled",
     "driver.enabled",
     "driver.env",
     "driver.image",
@@ -87,9 +90,12 @@ def judge(gpu_nodes: Mapping[str, GPUNodeStatus], agents: list[AgentPod]) -> Ver
         )
     if errors := {node: status.config.error for node, status in gpu_nodes.items() if status.config.error}:
         return Verdict("notReady", "ReconcileFailed", _some(errors))
+    layouts = {node: status.mig for node, status in gpu_nodes.items() if status.mig}
+    if errors := {node: mig.message for node, mig in layouts.items() if mig.state is MigState.FAILED}:
+        return Verdict("notReady", "ReconcileFailed", _some(errors))
     if not gpu_nodes:
         return Verdict("ready", "NoGPUNodes", "no node has an NVIDIA GPU")
-    gpus = [gpu for status in gpu_nodes.values() for gpu in status.gpus]
+    gpus = [gpu for status in gpu_nodes.values() for gpu in status.gpus if gpu.mig_index is None]
     healthy = sum(gpu.healthy for gpu in gpus)
     return Verdict(
         "ready", "Reconciled", f"{healthy} of {len(gpus)} GPUs healthy on {len(gpu_nodes)} node(s)"

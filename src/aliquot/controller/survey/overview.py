@@ -5,7 +5,7 @@ import msgspec
 from aliquot.controller.scheduling.records import PodRecord
 from aliquot.controller.survey.claims import Allocation
 from aliquot.controller.survey.reading import Survey
-from aliquot.core.gpunode import Offer, OfferedGPU
+from aliquot.core.gpunode import MigState, Offer, OfferedGPU
 from aliquot.core.pod_grants import Holding
 from aliquot.core.pods import Pod, parse_quantity
 from aliquot.placement.nodes import Card
@@ -30,6 +30,8 @@ class Tenant(msgspec.Struct):
 
 class GPUOverview(msgspec.Struct):
     index: int
+    mig_index: int | None
+    mig_enabled: bool
     uuid: str
     model: str
     offer: str
@@ -118,6 +120,14 @@ def _node(survey: Survey, name: str) -> NodeOverview:
     for gpu, shown in zip(status.gpus, gpus, strict=True):
         shown.tenants += map(_claim_tenant, sorted(survey.claims.allocations(name, gpu)))
     resources = sorted({name for gpu in status.gpus if gpu.uuid not in cards for name in gpu.resources})
+    resources += sorted({device.resource for device in status.vm_devices})
+    notes = [*status.notes, *(f"{each.id}: {each.problem}" for each in status.vm_devices if each.problem)]
+    if status.mig and status.mig.state is not MigState.SUCCESS:
+        notes.append(
+            ": ".join(
+                filter(None, [f"MIG layout {status.mig.config} {status.mig.state}", status.mig.message])
+            )
+        )
     return NodeOverview(
         name=name,
         ready=status.ready,
@@ -126,7 +136,7 @@ def _node(survey: Survey, name: str) -> NodeOverview:
         gpus=gpus,
         resources=[counted(survey, name, resource) for resource in resources],
         largest_share=max((gpu.room for gpu in gpus if gpu.room), default=None),
-        notes=status.notes,
+        notes=tuple(notes),
     )
 
 
@@ -140,6 +150,8 @@ def _gpu(gpu: OfferedGPU, card: Card | None, pods: list[PodRecord]) -> GPUOvervi
     booked = card.booked if card else Holding()
     return GPUOverview(
         index=gpu.index,
+        mig_index=gpu.mig_index,
+        mig_enabled=gpu.mig_enabled,
         uuid=gpu.uuid,
         model=gpu.model,
         offer=gpu.offer,

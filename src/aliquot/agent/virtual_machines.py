@@ -1,0 +1,138 @@
+"""Offering the node's GPUs to virtual machines, and keeping those and containers off each other's."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from aliquot.agent.cards import pod_names
+from aliquot.agent.driver import Problem
+from aliquot.agent.holders import Holder
+from aliquot.agent.readiness import Pending, registration_problem
+from aliquot.agent.settings import Settings
+from aliquot.core.errors import AliquotError
+from aliquot.core.gpunode import OfferedVMDevice
+from aliquot.core.labels import NVIDIA
+from aliquot.core.vms.devices import VMDevice, is_vm_device_id
+from aliquot.core.vms.workloads import WORKLOAD_LABEL, Workload, choose_workload
+from aliquot.gpu.vfio import vm_devices
+from aliquot.kube.policies import Policies
+from aliquot.kubelet.device_plugin import Device, Handover
+from aliquot.kubelet.plugins import Plugins
+
+_LOOK_SECONDS = 4
+_NOTHING_FOUND = {
+    Workload.PASSTHROUGH: Problem(
+        "no GPU is bound to vfio-pci", "run `driverctl set-override ADDRESS vfio-pci` on the node for each"
+    ),
+    Workload.VGPU: Problem(
+        "there is no vGPU", "install NVIDIA's vGPU manager on the node, and create vGPUs with `mdevctl`"
+    ),
+}
+
+
+def _is_vm(holder: Holder) -> bool:
+    return not holder.claim and any(map(is_vm_device_id, holder.assignment.device_ids))
+
+
+def _switched_off(policies: Policies, labels: Mapping[str, str]) -> str:
+    for label in (f"{NVIDIA}gpu.deploy.operands", f"{NVIDIA}gpu.deploy.sandbox-device-plugin"):
+        if labels.get(label, "true") != "true":
+            return f"the node is labelled {label}={labels[label]}"
+    if policies.active.value("sandboxDevicePlugin.enabled") is False:
+        return "the policy has sandboxDevicePlugin.enabled: false"
+    return "the GPU Operator is installed, and serves virtual machines itself" if policies.is_foreign else ""
+
+
+class VirtualMachines:
+    def __init__(self, settings: Settings) -> None:
+        self.workload = Workload.CONTAINER
+        self.plugins = Plugins(settings.plugin_folder, self)
+        self._settings = settings
+        self._found: list[VMDevice] = []
+        self._look_at = 0.0
+        self._ignored = self._off = ""
+        self._devices: list[VMDevice] = []
+        self._machines: list[Holder] = []
+        self._containers: list[Holder] = []
+
+    @property
+    def chosen(self) -> bool:
+        return self.workload is not Workload.CONTAINER
+
+    @property
+    def have_the_node(self) -> bool:
+        """Until the last container has ended, its GPU must go on working."""
+        return self.chosen and not self._containers
+
+    def follow(self, policies: Policies, labels: Mapping[str, str], holders: Sequence[Holder]) -> None:
+        workload, self._ignored = choose_workload(policies.active, labels)
+        self._off = _switched_off(policies, labels)
+        if workload != self.workload:
+            self.workload, self._look_at = workload, 0
+        self._machines = [holder for holder in holders if _is_vm(holder)]
+        self._containers = [holder for holder in holders if not _is_vm(holder)]
+        if (self.chosen or self._machines) and time.monotonic() >= self._look_at:
+            self._found = vm_devices(self._settings.host, self._settings.sysfs)
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+        wanted = (each for each in self._found if self.chosen and each.is_vgpu == (workload is Workload.VGPU))
+        self._devices = [replace(each, problem=each.problem or self._obstacle(each)) for each in wanted]
+        # A resource that is still held stays, if need be empty, so that a machine on its way can start.
+        held = {holder.assignment.resource for holder in self._machines} & self.plugins.devices.keys()
+        lists: dict[str, list[Device]] = {resource: [] for resource in held}
+        for each in self._devices:
+            lists.setdefault(each.resource, []).append(Device(each.id, not each.problem, each.numa_node))
+        self.plugins.offer({} if self._off else lists)
+
+    def holders_of(self, card: str) -> list[Holder]:
+        """The machines that have the GPU at that PCI address, or a vGPU of it."""
+        ids = {card, *(each.id for each in self._found if each.card == card)}
+        return [holder for holder in self._machines if ids & holder.assignment.device_ids]
+
+    def _obstacle(self, device: VMDevice) -> str:
+        # A GPU that is bound to vfio-pci is out of every container's reach, but a vGPU's is not.
+        if device.is_vgpu and self._containers:
+            return f"it is offered once these have ended: {pod_names(self._containers)}"
+        return ""
+
+    # What is reported
+
+    def stage_problems(self, allocatable: Collection[str]) -> dict[str, Problem | None]:
+        offered = {each.resource for each in self._devices if not each.problem}
+        vfio = None
+        if not self._devices:
+            vfio = _NOTHING_FOUND[self.workload]
+        elif not offered:
+            first = self._devices[0]
+            vfio = (Pending if self._obstacle(first) else Problem)(f"{first.id}: {first.problem}")
+        plugin = registration_problem(self.plugins.problem, offered, allocatable)
+        return {"vfio": vfio, "plugin": Problem(f"switched off: {self._off}") if self._off else plugin}
+
+    def offered(self) -> tuple[OfferedVMDevice, ...]:
+        return tuple(
+            OfferedVMDevice(id=each.id, resource=each.resource, pci_address=each.card, problem=each.problem)
+            for each in self._devices
+        )
+
+    def notes(self) -> Iterator[str]:
+        if self._ignored:
+            yield self._ignored
+        if self.chosen and self._containers:
+            pods = pod_names(self._containers)
+            yield f"{WORKLOAD_LABEL} is {self.workload}, and containers still hold GPUs: {pods}"
+
+    # The kubelet's questions
+
+    async def prefer(self, resource: str, available: list[str], required: list[str], count: int) -> list[str]:
+        return []
+
+    async def allocate(self, resource: str, ids: list[str]) -> Handover:
+        known = {each.id: each for each in self._devices if each.resource == resource and not each.problem}
+        if unknown := set(ids) - known.keys():
+            raise AliquotError(
+                f"this node no longer offers {min(unknown)} as {resource}: start the machine anew"
+            )
+        files = dict.fromkeys(file for each in ids for file in known[each].files)
+        return Handover({known[each].variable: ",".join(ids) for each in ids}, tuple(files))
+
+    async def prepare(self, resource: str, ids: list[str]) -> None:
+        """The device files were named at allocation, and nothing else is needed."""

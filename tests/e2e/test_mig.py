@@ -1,0 +1,67 @@
+"""MIG from a node's label to a pod's device, with the real kubelet and the simulated driver."""
+
+import json
+import re
+
+import yaml
+
+from aliquot.kube.kinds import CONFIG_MAPS, PODS
+from tests.e2e.cluster import REPO
+from tests.e2e.mig import lay_out, restored, set_policy, settle
+from tests.e2e.node_programs import event, fault, gpus
+from tests.e2e.waiting import wait_for
+from tests.e2e.workloads import VECTOR_ADD
+
+NODE = "node-2"
+SMALL, LARGE = "nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb"
+LAYOUTS, POD = yaml.safe_load_all((REPO / "examples/mig.yaml").read_text())
+SLICED = json.dumps({"sharing": {"timeSlicing": {"resources": [{"name": SMALL, "replicas": 4}]}}})
+
+
+def create(cluster, kind, example, namespace):
+    cluster.create(kind, example | {"metadata": example["metadata"] | {"namespace": namespace}})
+    return example["metadata"]["name"]
+
+
+def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, pods):
+    config_map = create(cluster, CONFIG_MAPS, LAYOUTS, cluster.namespace)
+    with restored(cluster, NODE, pods):
+        set_policy(cluster, "mixed", config_map)
+        assert "has no layout 'all-1g.6gb'" in lay_out(cluster, NODE, "all-1g.6gb", "failed")
+        assert not any(gpu.get("migEnabled") for gpu in gpus(cluster, NODE))
+
+        lay_out(cluster, NODE, "some-of-each")
+        stays = create(cluster, PODS, POD, pods.namespace)
+        pods.create("in-the-way", limits={LARGE: 1}, node=NODE)
+        assert wait_for(lambda: pods.logs(stays), "the pod to compute") == "holding 1024 of 4864 MiB\n"
+        seen = pods.exec(stays, "sh", "-c", "nvidia-smi -L; ls /dev/nvidia-caps")
+        [device] = re.findall(r"MIG-[0-9a-f-]+", seen)
+        assert (seen.count("GPU-"), seen.count("nvidia-cap")) == (1, 2)
+        labels = cluster.labels(NODE)
+        assert [labels[name] for name in (f"{LARGE}.count", f"{LARGE}.memory")] == ["1", "20096"]
+        assert [cluster.allocatable(NODE, name) for name in (LARGE, "nvidia.com/gpu")] == [1, 1]
+
+        pods.wait("in-the-way")
+        assert f"in use by {pods.namespace}/in-the-way." in lay_out(cluster, NODE, "small-only", "failed")
+        event(cluster, NODE, "MIGLayoutFailed", "in-the-way")
+        pods.delete("in-the-way")
+        settle(cluster, NODE, "small-only")
+        with cluster.configured({NODE: SLICED}):
+            cluster.wait_offering(NODE, 28, SMALL)
+            assert cluster.allocatable(NODE, LARGE) == 0
+            assert pods.get(stays)["status"]["containerStatuses"][0]["restartCount"] == 0
+            computing = "nvidia-smi -L; nvidia-smi --query-compute-apps=used_memory --format=csv,noheader"
+            assert re.search(rf"{device}\)\n1[0-9]{{3}} MiB", pods.exec(stays, "sh", "-c", computing))
+
+            other = next(gpu for gpu in gpus(cluster, NODE) if "migIndex" in gpu and gpu["uuid"] != device)
+            fault(cluster, NODE, f"xid:0:{other['migIndex']}:94")
+            cluster.wait_offering(NODE, 24, SMALL)
+            assert [gpu["uuid"] for gpu in gpus(cluster, NODE) if not gpu["healthy"]] == [other["uuid"]]
+
+        pods.clear()
+        set_policy(cluster, None)
+        lay_out(cluster, NODE, "all-3g.20gb")
+        cluster.wait_offering(NODE, 4)
+        assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+        assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))
+    cluster.delete(CONFIG_MAPS, config_map, cluster.namespace)
