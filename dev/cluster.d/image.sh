@@ -26,7 +26,9 @@ cmd_image() { # NAME DIR [CMD...]
   local base=()
   case ${FROM:-} in
     "") ;;
-    aliquot) base=(--base "$RUN/image" --base-is-loaded) ;;
+    aliquot)
+      base=(--base "$RUN/image" --base-is-loaded)
+      [[ ! -d $RUN/code ]] || base+=(--layer "$RUN/code") ;;
     *) die "FROM can only be aliquot" ;;
   esac
   load_image "$1" "${base[@]}" --layer "$2" --command "${@:3}"
@@ -94,8 +96,9 @@ load_our_image() {
   local dir options=() layer=$RUN/code
   dir=$(image_folder)
   [[ $(readlink "$RUN/image") != "$dir/layout" ]] || options+=(--base-is-loaded)
+  rm -rf "$layer"
   if ! is_unpacked && [[ $(<"$dir/sources") != "$(source_digest)" ]]; then
-    rm -rf "$layer"; mkdir -p "$layer/$(<"$dir/package")"
+    mkdir -p "$layer/$(<"$dir/package")"
     "$REPO/.venv/bin/python" -m compileall -q "$REPO/src/aliquot"
     cp -a "$REPO/src/aliquot/." "$layer/$(<"$dir/package")"
     touch "$layer/$(<"$dir/package")/.wh..wh..opq" # hides files that have since been deleted

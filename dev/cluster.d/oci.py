@@ -1,4 +1,4 @@
-"""Writes an OCI image archive to standard output: a folder as one layer, alone or on a base image."""
+"""Writes an OCI image archive to standard output: folders as layers, alone or on a base image."""
 
 import argparse
 import hashlib
@@ -58,11 +58,9 @@ def write_image(archive, options):
     if not options.base_is_loaded:
         for layer in layers:
             archive.add(base_blob(options.base, layer), blob_path(layer))
-    if options.layer:
+    for folder in options.layer:
         with tempfile.TemporaryFile() as file:
-            subprocess.run(
-                ["tar", "-C", options.layer, "--numeric-owner", "-c", "."], stdout=file, check=True
-            )
+            subprocess.run(["tar", "-C", folder, "--numeric-owner", "-c", "."], stdout=file, check=True)
             layers.append(add_blob(archive, "layer.v1.tar", file))
         config["rootfs"]["diff_ids"].append(layers[-1]["digest"])
     if options.command:
@@ -84,7 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("name")
     parser.add_argument("--base", type=Path, help="an image as `buildah push dir:` writes it")
     parser.add_argument("--base-is-loaded", action="store_true", help="leave the base's layers out")
-    parser.add_argument("--layer", type=Path)
+    parser.add_argument("--layer", type=Path, action="append", default=[])
     parser.add_argument("--command", nargs=argparse.REMAINDER)
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 20, copybufsize=1 << 20) as output:
         write_image(output, parser.parse_args())

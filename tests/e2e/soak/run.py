@@ -98,6 +98,8 @@ class Soak:
         """Those that are named after a pod, a claim or a ticket."""
         found = ("find", "/run/cdi", STATE_FOLDER, "/var/lib/aliquot")
         return {
-            node: set(re.findall(r".*(?:[0-9a-f]{32}|[0-9a-f-]{36}_).*", self.cluster.on(node, *found)))
+            node: set(
+                re.findall(r".*(?:[0-9a-f]{32}|[0-9a-f-]{36}_|claim-).*", self.cluster.on(node, *found))
+            )
             for node in self.cluster.gpus
         }
