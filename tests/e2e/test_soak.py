@@ -61,7 +61,7 @@ def test_an_upgrade_harms_no_tenant_and_two_limiters_share_a_card(cluster, soak,
     assert limiter_of(new) == hashlib.sha256(new_limiter.read_bytes()).hexdigest() != old_limiter
     assert limiter_of(old) == old_limiter
     agent = cluster.ready_pod("agent", FRACTIONAL.node)["metadata"]["name"]
-    top = ("exec", "--namespace", cluster.namespace, agent, "--", "aliquot", "top")
+    top = ("exec", "--namespace", cluster.namespace, agent, "--", "aliquot", "top", "--json")
     wait_for(lambda: all(f"{name}/main" in cluster.kubectl(*top) for name in (old, new)), "both in top")
     tenants.delete(new)
     soak.check_nothing_is_harmed_or_left()
