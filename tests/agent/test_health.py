@@ -1,6 +1,7 @@
 """The agent's hold on the simulated driver, with its real child processes."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -124,6 +125,8 @@ async def test_the_clique_is_labelled_once_a_fabric_beyond_the_node_is_up(tmp_pa
         node.join_clique(7)
         await agent.until(lambda: all(each.clique for each in agent.driver.conditions.values()))
         assert labels() == {"nvidia.com/gpu.clique": "abababab-abab-abab-abab-abababababab.7"}
+    printed = node.run([sys.executable, "-m", "aliquot", "labels", "--json"]).stdout
+    assert labels().items() < json.loads(printed).items()
     assert not clique_labels(["a.1", "a.2"])
 
 

@@ -11,12 +11,13 @@ import pytest
 
 from aliquot.core.claims import ROUTE_LABEL
 from aliquot.core.crd import ANY_OBJECT
+from aliquot.core.node_condition import read_condition
 from aliquot.kube import kinds
 from aliquot.kube.crds import define
 from aliquot.kube.kinds import CLUSTER_POLICIES, CRDS, DEPLOYMENTS, NODE_FEATURE_RULES, NODES, PODS, Kind
 from tests.e2e.cluster import CONFIG_LABEL, POLICY, REPO, Cluster
 from tests.e2e.dra import create_with_claim, listed
-from tests.e2e.node_programs import DESCRIBE, described
+from tests.e2e.node_programs import DESCRIBE, described, event, fault
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import VECTOR_ADD, container
 
@@ -62,6 +63,7 @@ def inventory(cluster):
         "objects": cluster.kubectl("get", names, "--namespace", NAMESPACE, "--output", "name").split(),
         "labels": metadata["labels"],
         "annotations": metadata["annotations"],
+        "condition": read_condition(cluster.get(NODES, NODE)),
         "files": cluster.on(
             NODE, "find", *folders, "-name", "aliquot*", "-print", check=False
         ).stdout.split(),
@@ -176,11 +178,20 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     def registrations():
         return (cluster.state / "run/logs/kubelet-1.log").read_text().count("Got registration request")
 
+    def device_ids():
+        checkpoint = cluster.on(NODE, "cat", "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+        return sorted(json.loads(checkpoint)["Data"]["RegisteredDevices"]["nvidia.com/gpu"])
+
     def restart_kubelet():
+        """While the driver does not answer, which must not hold the registration up."""
+        fault(cluster, NODE, "hang")
         cluster.kill("kubelet")
 
     def restart_agent():
         cluster.restart("agent", NODE)
+
+    def replace_agent():
+        cluster.delete(PODS, cluster.ready_pod("agent", NODE)["metadata"]["name"], NAMESPACE)
 
     def still_serves(name):
         wait_for(lambda: cluster.gpu_node(NODE)["ready"], "the node to be ready")
@@ -198,12 +209,18 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     started = pods.wait("steady")["status"]["containerStatuses"][0]
     assert any("aliquot-ticket" in file for file in files())
 
-    for restart in (restart_kubelet, restart_agent):
+    wait_for(lambda: cluster.labels(NODE)["nvidia.com/gpu.replicas"] == "4", "the labels to follow")
+    # These hold the time of their last change, so a spell without them would show.
+    labels, ids = cluster.labels(NODE), device_ids()
+
+    for restart in (restart_kubelet, restart_agent, replace_agent):
         count = registrations()
         restart()
         # The kubelet fails a pod that arrives while no plugin is registered.
         wait_for(lambda count=count: registrations() > count, "the agent to register again")
+        fault(cluster, NODE, "none")
         still_serves(f"after-{restart.__name__.replace('_', '-')}")
+        assert (cluster.labels(NODE), device_ids()) == (labels, ids)
 
     cluster.kill("apiserver")
     wait_for(lambda: cluster.call("GET", "/readyz"), "the API server")
@@ -215,6 +232,22 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     wait_until_equal(files, without_pods, "the pods' files to go")
     cluster.label(NODE, {CONFIG_LABEL: None})
     cluster.wait_offering(NODE, 1)
+
+
+def test_a_container_waits_for_the_driver_and_does_not_start_without_it(cluster, pods):
+    switch = "nvidia.com/gpu.deploy.operands"
+    gate = container("gate", ["sh", "-c", "until [ -e /tmp/open ]; do sleep 0.2; done"], None)
+    pods.create("patient", VECTOR_ADD, initContainers=[gate])
+    wait_for(lambda: "running" in str(pods.get("patient")["status"].get("initContainerStatuses")), "the gate")
+    cluster.label(NODE, {switch: "false"})
+    try:
+        cluster.wait_offering(NODE, 0)
+        pods.exec("patient", "touch", "/tmp/open", container="gate", check=False)
+        event(cluster, "patient", "Failed", "the node's GPUs are not ready")
+        assert read_condition(cluster.get(NODES, NODE))["status"] == "False"
+    finally:
+        cluster.label(NODE, {switch: None})
+    assert "Test PASSED" in pods.output("patient")
 
 
 def test_a_second_controller_takes_over(cluster):

@@ -4,7 +4,8 @@ import shlex
 
 import pytest
 
-from aliquot.kube.kinds import PODS
+from aliquot.core.node_condition import read_condition
+from aliquot.kube.kinds import NODES, PODS
 from tests.e2e.dra import by_claims, listed
 from tests.e2e.node_programs import DESCRIBE, describe, described, event, fault, gpus, holding, running_on
 from tests.e2e.waiting import wait_for, wait_until_equal
@@ -46,6 +47,10 @@ def share(mib):
 
 
 def test_a_fault_takes_all_replicas_of_one_gpu_until_a_probe_passes(cluster, pods):
+    def condition():
+        held = read_condition(cluster.get(NODES, NODE))
+        return held["status"], held["message"]
+
     with cluster.configured({NODE: "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 4}]}}"}):
         cluster.wait_offering(NODE, 8)
         pods.create("victim", node=NODE)
@@ -59,12 +64,14 @@ def test_a_fault_takes_all_replicas_of_one_gpu_until_a_probe_passes(cluster, pod
             message = event(cluster, "victim", "GPUUnhealthy")
             assert all(word in message for word in (uuid, "XID 79", f"{pods.namespace}/victim"))
             assert cluster.gpu_node(NODE)["ready"]
+            wait_until_equal(condition, ("True", message), "the Node's condition")
             assert described(pods.run("other", DESCRIBE, node=NODE))["gpus"] == [good["uuid"]]
         finally:
             fault(cluster, NODE, "none")
         pods.clear()
         cluster.wait_offering(NODE, 8)
         event(cluster, NODE, "GPURecovered", uuid)
+        wait_for(lambda: condition()[0] == "False", "the condition to end")
 
 
 def test_an_unhealthy_gpu_leaves_the_resource_slice_until_a_probe_passes(cluster):

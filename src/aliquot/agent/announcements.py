@@ -9,6 +9,14 @@ from aliquot.core.gpunode import GPUNodeStatus, MigState
 from aliquot.kube.kinds import NODES
 
 
+def unhealthy(card: Card) -> str:
+    return f"{_name(card)} is unhealthy: {card.problem}"
+
+
+def _name(card: Card) -> str:
+    return f"GPU {card.gpu.number} ({card.gpu.uuid})"
+
+
 class Announcer:
     def __init__(self, node: str, health: Health, notify: Callable[[Notice], object]) -> None:
         self._node = NODES.reference(node)
@@ -34,13 +42,13 @@ class Announcer:
                     Notice(self._node, "MIGLayoutApplied", f"{mig.config} is in place", warning=False)
                 )
         for card in cards:
-            uuid, name = card.gpu.uuid, f"GPU {card.gpu.number} ({card.gpu.uuid})"
+            uuid = card.gpu.uuid
             if self._health.fault(uuid) and uuid not in self._faulted:
                 self._faulted.add(uuid)
                 for about in (self._node, *(holder.pod.reference for holder in card.holders)):
-                    self._notify(Notice(about, "GPUUnhealthy", f"{name} is unhealthy: {card.problem}"))
+                    self._notify(Notice(about, "GPUUnhealthy", unhealthy(card)))
             elif self._health.passed(uuid) and uuid in self._faulted:
                 self._faulted.remove(uuid)
                 self._notify(
-                    Notice(self._node, "GPURecovered", f"{name} passed the CUDA probe", warning=False)
+                    Notice(self._node, "GPURecovered", f"{_name(card)} passed the CUDA probe", warning=False)
                 )

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from aliquot.agent import readiness
-from aliquot.agent.announcements import Announcer
+from aliquot.agent.announcements import Announcer, unhealthy
 from aliquot.agent.backstop import Backstop
 from aliquot.agent.cards import Card, device_lists, pod_names
 from aliquot.agent.configs import ConfigChoice
@@ -339,6 +339,7 @@ class Agent:
         if described and inventory and inventory.gpus:
             wanted |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
             wanted |= device_labels(inventory.gpus, self._strategy, rules, hardware.pci, hardware.product)
+            wanted |= labels.clique_labels(each.clique for each in self.driver.conditions.values())
         elif described:
             # The driver may only be away for a moment, and pods select on these.
             kept = (key for key in node.owned_labels if key.startswith(labels.NVIDIA) and key in node.labels)
@@ -354,6 +355,7 @@ class Agent:
             status if has_gpus else None,
             stamped=described and bool(self.cards) and self.choice.config.timestamp_label,
             left_alone=tuple(prefix for prefix, theirs in foreign.items() if theirs),
+            faults="; ".join(unhealthy(card) for card in self.cards if self.health.fault(card.gpu.uuid)),
         )
 
     async def _prepare(self, resource: str, ids: list[str]) -> None:

@@ -1,4 +1,7 @@
-"""Telling the API server what the node has: labels, the GPUNode and events. Nothing unchanged is sent."""
+"""Telling the API server what the node has: labels, a condition, the GPUNode and events.
+
+Nothing unchanged is sent.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -6,8 +9,9 @@ from typing import NamedTuple
 
 from aliquot.core.gpunode import GPUNodeStatus, read_status
 from aliquot.core.labels import NVIDIA, OWNED_ANNOTATION, TIMESTAMP, label_changes
+from aliquot.core.node_condition import changed_condition, read_condition
 from aliquot.kube.client import Client, Selection
-from aliquot.kube.events import Events
+from aliquot.kube.events import Events, timestamp
 from aliquot.kube.gpunodes import publish_status
 from aliquot.kube.informer import Informer
 from aliquot.kube.kinds import GPU_NODES, NODES, Object
@@ -23,6 +27,7 @@ class NodeObject:
     owned_labels: tuple[str, ...] = ()
     allocatable: frozenset[str] = frozenset()
     """NVIDIA's resources of which the node has any."""
+    condition: dict[str, str] | None = None
 
 
 def read_node(obj: Object) -> NodeObject:
@@ -31,7 +36,11 @@ def read_node(obj: Object) -> NodeObject:
     amounts = obj.get("status", {}).get("allocatable") or {}
     allocatable = frozenset(name for name in amounts if name.startswith(NVIDIA) and amounts[name] != "0")
     return NodeObject(
-        metadata["uid"], metadata.get("labels") or {}, (*filter(None, owned.split(",")),), allocatable
+        metadata["uid"],
+        metadata.get("labels") or {},
+        (*filter(None, owned.split(",")),),
+        allocatable,
+        read_condition(obj),
     )
 
 
@@ -51,6 +60,7 @@ class Report:
     """Whether the labels carry the time of their last change."""
     left_alone: tuple[str, ...] = ()
     """The prefixes of the labels that another operator has taken over."""
+    faults: str = ""
 
 
 class Reporter:
@@ -96,6 +106,16 @@ class Reporter:
         while self._notices:
             about, reason, message, warning = self._notices.pop(0)
             await (self._events.warning if warning else self._events.normal)(about, reason, message)
+        if report.status is not None:
+            await self._write_condition(report.faults)
+
+    async def _write_condition(self, faults: str) -> None:
+        if changed := changed_condition(self.node.condition, faults, timestamp()):
+            patch = {"status": {"conditions": [changed]}}
+            patched = await self._client.patch(
+                NODES, self._name, patch, subresource="status", style="strategic-merge"
+            )
+            self.nodes.items[self._name] = read_node(patched)
 
     async def _write_labels(self, report: Report, node: NodeObject) -> None:
         wanted = {key: value for key, value in report.labels.items() if not key.startswith(report.left_alone)}

@@ -13,6 +13,7 @@ from aliquot.core.documents import read_file, suggestion
 from aliquot.core.errors import InputError
 from aliquot.core.mig.labels import device_labels
 from aliquot.core.mig.offers import choose_strategy, offer_rules
+from aliquot.gpu.condition import read_conditions
 from aliquot.gpu.driver_files import NVML_LIBRARY, find_driver
 from aliquot.gpu.nvml import NVML, NoDriverError, NVMLError
 from aliquot.gpu.survey import Inventory, take_inventory
@@ -47,7 +48,7 @@ def command(
     hardware = read_hardware(machine)
     found, warnings = dict(hardware.labels), list(config.warnings)
     try:
-        inventory = _inventory(host, machine.sysfs)
+        inventory, cliques = _ask_driver(host, machine.sysfs)
     except NVMLError as error:
         if labels.GPU_PRESENT in found or not isinstance(error, NoDriverError):
             warnings.append(f"the labels that need a driver are left out: {error}")
@@ -57,6 +58,7 @@ def command(
         warnings += [*unmatched, *inventory.lost.values()]
         found |= labels.driver_labels(inventory.driver_version, inventory.cuda_version)
         found |= device_labels(inventory.gpus, strategy, rules, hardware.pci, hardware.product)
+        found |= labels.clique_labels(cliques)
         if config.timestamp_label:
             found[labels.TIMESTAMP] = str(int(time.time()))
     if rule_files:
@@ -96,7 +98,7 @@ def _read_rules(files: tuple[str, ...]) -> list[feature_rules.FeatureRules]:
     return objects
 
 
-def _inventory(host: Root, sysfs: Path) -> Inventory:
+def _ask_driver(host: Root, sysfs: Path) -> tuple[Inventory, list[str]]:
     try:
         nvml = NVML(sysfs=sysfs)
     except NoDriverError:
@@ -104,4 +106,6 @@ def _inventory(host: Root, sysfs: Path) -> Inventory:
             raise
         nvml = NVML(host / files.libraries[NVML_LIBRARY], sysfs)
     with nvml:
-        return take_inventory(nvml)
+        inventory = take_inventory(nvml)
+        conditions = read_conditions(nvml, [gpu.uuid for gpu in inventory.gpus])
+    return inventory, [each.clique for each in conditions.values()]

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 
 from aliquot.controller.context import LEASE_NAME
+from aliquot.core import node_condition
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.labels import OWNED_ANNOTATION
 from aliquot.core.upgrades.record import STATE_LABEL, read_node
@@ -116,6 +117,9 @@ class Uninstaller:
         if has_gpus and (ours := node["status"].get("capacity", {}).keys() & OUR_CAPACITY):
             status = {"capacity": dict.fromkeys(ours), "allocatable": dict.fromkeys(ours)}
             await self._client.patch(NODES, name, {"status": status}, subresource="status")
+        if node_condition.read_condition(node):
+            removal = {"status": {"conditions": [node_condition.REMOVAL]}}
+            await self._client.patch(NODES, name, removal, subresource="status", style="strategic-merge")
         await self._client.patch(NODES, name, node_patch(node))
 
     async def _remove_crd(self, crd: Object) -> str | None:
