@@ -1,6 +1,6 @@
 import pytest
 
-from aliquot.core.gpunode import ConfigInUse, GPUNodeStatus, Stage, StageState
+from aliquot.core.gpunode import ConfigInUse, GPUNodeStatus, MigState, MigStatus, Stage, StageState
 from aliquot.core.policy import Policy, PolicyStatus, oldest
 from aliquot.core.policy_status import AgentPod, conditions, ignored_fields, judge
 
@@ -30,6 +30,17 @@ def failing(stage):
             "notReady",
             "ReconcileFailed",
             "a: line 3",
+        ),
+        (
+            {
+                "a": GPUNodeStatus(
+                    ready=True, mig=MigStatus(config="x", state=MigState.FAILED, message="too many")
+                )
+            },
+            [UP],
+            "notReady",
+            "ReconcileFailed",
+            "a: too many",
         ),
     ],
 )

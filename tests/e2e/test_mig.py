@@ -59,8 +59,8 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
             assert [gpu["uuid"] for gpu in gpus(cluster, NODE) if not gpu["healthy"]] == [other["uuid"]]
 
         pods.clear()
-        set_policy(cluster, None)
         lay_out(cluster, NODE, "all-3g.20gb")
+        set_policy(cluster, None)
         cluster.wait_offering(NODE, 4)
         assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
         assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))

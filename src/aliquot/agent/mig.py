@@ -116,7 +116,7 @@ class Partitioner:
         users = self._users(holders)
         changes = self._plan(request, gpus, pci, frozenset(users))
         if isinstance(changes, InputError):
-            return status(state=MigState.FAILED, message=f"{changes}. Nothing was changed")
+            return status(state=MigState.FAILED, message=f"nothing was changed: {changes}")
         if not changes:
             self._start_over()
             return status(state=MigState.SUCCESS)

@@ -34,6 +34,11 @@ def _is_vm(holder: Holder) -> bool:
     return not holder.claim and any(map(is_vm_device_id, holder.assignment.device_ids))
 
 
+def _is_container(holder: Holder) -> bool:
+    """Network cards have resources under nvidia.com too, and their holders are neither."""
+    return bool(holder.gpus or holder.ticket)
+
+
 def _switched_off(policies: Policies, labels: Mapping[str, str]) -> str:
     for label in (f"{NVIDIA}gpu.deploy.operands", f"{NVIDIA}gpu.deploy.sandbox-device-plugin"):
         if labels.get(label, "true") != "true":
@@ -69,9 +74,11 @@ class VirtualMachines:
         self._off = _switched_off(policies, labels)
         if workload != self.workload:
             self.workload, self._look_at = workload, 0
-        self._machines = [holder for holder in holders if _is_vm(holder)]
-        self._containers = [holder for holder in holders if not _is_vm(holder)]
-        if (self.chosen or self._machines) and time.monotonic() >= self._look_at:
+        before, self._machines = self._machines, [holder for holder in holders if _is_vm(holder)]
+        self._containers = [holder for holder in holders if _is_container(holder)]
+        # Beside containers, all that matters is which GPUs the machines' devices belong to.
+        changed = bool(self._machines) and self._machines != before
+        if changed or (self.chosen and time.monotonic() >= self._look_at):
             self._found = vm_devices(self._settings.host, self._settings.sysfs)
             self._look_at = time.monotonic() + _LOOK_SECONDS
         wanted = (each for each in self._found if self.chosen and each.is_vgpu == (workload is Workload.VGPU))
