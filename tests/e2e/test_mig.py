@@ -5,10 +5,12 @@ import re
 
 import yaml
 
+from aliquot.core.claims import MIG_CLASS
 from aliquot.kube.kinds import CONFIG_MAPS, PODS
 from tests.e2e.cluster import REPO
+from tests.e2e.dra import by_claims, create_with_claim, listed
 from tests.e2e.mig import lay_out, restored, set_policy, settle
-from tests.e2e.node_programs import event, fault, gpus
+from tests.e2e.node_programs import DESCRIBE, described, event, fault, gpus
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import VECTOR_ADD
 
@@ -64,4 +66,11 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
         cluster.wait_offering(NODE, 4)
         assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
         assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))
+
+        with by_claims(cluster, NODE):
+            wait_for(lambda: len(listed(cluster, NODE)) == 4, "the MIG devices to be listed")
+            wanted = "@.profile == '3g.20gb'"
+            create_with_claim(pods, "claimed", DESCRIBE, kind=MIG_CLASS, where=wanted)
+            seen = described(pods.output("claimed"))
+            assert (len(seen["gpus"]), seen["total"], seen["limiter"]) == (1, 20096, False)
     cluster.delete(CONFIG_MAPS, config_map, cluster.namespace)

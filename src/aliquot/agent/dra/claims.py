@@ -119,6 +119,7 @@ class Claims:
             except AliquotError as error:
                 if isinstance(error, InputError) or time.monotonic() > patient_until:
                     raise
+                log.debug("claim %s waits: %s", key, error)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._followed.wait(), 1)
 
