@@ -5,40 +5,15 @@
 
 #include "mps.h"
 #include "process.h"
+#include "visible.h"
 
 #define VISIBLE_VARIABLE "CUDA_VISIBLE_DEVICES"
-
-/* Whether an entry of CUDA_VISIBLE_DEVICES, an index or the start of a UUID, means this GPU. */
-static bool entry_means(const char *entry, const char *uuid, int index) {
-    char *end;
-    long number = strtol(entry, &end, 10);
-    size_t length = strcspn(entry, ", ");
-    return end != entry ? number == index : length > 4 && strncmp(entry, uuid, length) == 0;
-}
-
-static const char *next_entry(const char *entry) {
-    entry = strchr(entry, ',');
-    return entry ? entry + 1 + strspn(entry + 1, " ") : NULL;
-}
-
-/* Scripts set CUDA_VISIBLE_DEVICES=0 and mean "my first GPU", so indices count within the grant. */
-static void list_visible_gpus(const char *asked, char *list) {
-    const struct aq_grant *grant = aq_grant();
-    const char *entry = asked;
-    for (size_t listed = 0; listed < grant->gpu_count && (entry || !asked); listed++) {
-        size_t place = asked ? 0 : listed;
-        while (asked && place < grant->gpu_count && !entry_means(entry, grant->gpus[place].uuid, (int)place)) place++;
-        if (place == grant->gpu_count) break; /* the driver, too, stops at the first entry that it cannot use */
-        strcat(strcat(list, listed ? "," : ""), grant->gpus[place].uuid);
-        if (asked) entry = next_entry(entry);
-    }
-}
 
 CUresult aq_init_with_granted_gpus(AQ_REAL(cuInit) real, unsigned flags) {
     if (aq_standing() != AQ_GRANTED) return real(flags);
     char list[AQ_MAX_GPUS * AQ_UUID_SIZE] = "";
     const char *asked = getenv(VISIBLE_VARIABLE);
-    list_visible_gpus(asked, list);
+    aq_list_visible_gpus(asked, list);
     aq_prepare_mps_client(list, aq_tenant_folder());
     if (asked && strcmp(asked, list) == 0) return real(flags);
 
@@ -84,10 +59,7 @@ static int visible_index(nvmlDevice_t device, const char *uuid) {
     unsigned index;
     if (aq_nvml.nvmlDeviceGetIndex(device, &index) != NVML_SUCCESS) return -1;
     const char *entry = getenv(VISIBLE_VARIABLE);
-    if (!entry) return (int)index;
-    for (int place = 0; entry; entry = next_entry(entry), place++)
-        if (entry_means(entry, uuid, (int)index)) return place;
-    return -1;
+    return entry ? aq_place_among_visible(entry, uuid, (int)index) : (int)index;
 }
 
 nvmlReturn_t aq_show_memory(nvmlReturn_t status, nvmlDevice_t device, nvmlMemory_t *memory) {

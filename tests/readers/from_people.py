@@ -8,6 +8,7 @@ from aliquot.cli import check
 from aliquot.core import config, feature_rules
 from aliquot.core.documents import read_documents
 from aliquot.core.feature_rules.reading import label_problem
+from aliquot.core.mig import layouts
 from aliquot.core.node_config.reading import read_item
 from aliquot.core.pods import parse_quantity
 from aliquot.core.policy import Policy
@@ -15,13 +16,15 @@ from aliquot.core.policy_status import ignored_fields
 from aliquot.core.quantities import GIB, parse_compute, parse_memory
 from aliquot.core.upgrades.driver_container import System, pod_template
 from aliquot.core.upgrades.policy import read_driver_policy
+from aliquot.core.vms.pci_names import pci_name
 from aliquot.host.grub import GrubDefaults
 from aliquot.host.machine import HostError
+from aliquot.host.package_managers.dnf_locks import BuiltInLocks, PluginLocks
 from aliquot.host.runtime.toml_files import TomlFile
 from aliquot.placement import traces
 from aliquot.sim.profiles import parse_gpus
 from tests.core.test_feature_rules import NODE
-from tests.readers.registry import REPO, PassedOver, as_file, as_object, reader, with_json
+from tests.readers.registry import REPO, PassedOver, as_file, as_machine, as_object, reader, with_json
 
 CONFIG = """\
 version: v1
@@ -58,6 +61,17 @@ spec:
             - feature: kernel.version
               matchExpressions: {full: {op: GeLe, value: ["5.4", "6"], type: version}}
 """
+LAYOUTS = """\
+version: v1
+mig-configs:
+  mixed:
+    - devices: [0, 1]
+      device-filter: ["0x20B010DE"]
+      mig-enabled: true
+      mig-devices: {1g.5gb: 2, 1c.3g.20gb: 3}
+    - {devices: all, mig-enabled: true, mig-devices: {1g.10gb: 1, 2g.20gb: 1}}
+  none: [{devices: all, mig-enabled: false}]
+"""
 POLICY = """\
 devicePlugin: {config: {name: configs, default: shared}}
 driver:
@@ -78,7 +92,9 @@ def of_kinds(*kinds):
 
 
 @reader(
-    *with_json(CONFIG),
+    *with_json(
+        CONFIG, "sharing: {mps: {resources: [{rename: gpu-4gb, memoryGB: 4, replicas: 2, devices: [0]}]}}"
+    ),
     CONFIG.encode("utf-16"),
     f"# caf\xe9\r\n{CONFIG}".encode("latin-1"),
     *of_kinds("ConfigMap"),
@@ -89,6 +105,14 @@ def device_plugin_config(content):
             assert rule.resource.startswith("nvidia.com/") and not label_problem(rule.resource, "")
             assert 1 <= rule.replicas <= config.MOST_REPLICAS
         msgspec.json.encode(config.explain(document))
+
+
+@reader(*with_json(LAYOUTS))
+def mig_layouts(content):
+    for document in read_documents(content, "f"):
+        for entries in layouts.read_layouts(document).values():
+            assert all(count > 0 for entry in entries for count in (entry.counts or {}).values())
+        msgspec.json.encode(layouts.explain(document))
 
 
 @reader(*with_json(RULES))
@@ -106,7 +130,7 @@ def node_config_item(content):
             assert entry.name.isascii() and entry.name.split() == [entry.name] and entry.name[0] not in "-/."
 
 
-@reader(*EXAMPLES, *of_kinds(*check.KINDS), RULES)
+@reader(*EXAMPLES, *of_kinds(*check.KINDS), RULES, {"kind": "ClusterPolicy", "spec": with_json(POLICY)[1]})
 def any_manifest(content):
     checked = [check._check(document) for document in read_documents(content, "f")]
     msgspec.json.encode(checked)
@@ -179,3 +203,31 @@ def grub_defaults(content):
     settings = {("iommu=pt",): True}
     once = GrubDefaults().edit(content.decode(errors="surrogateescape"), settings, {})
     assert "iommu=pt" in once and GrubDefaults().edit(once, settings, {}) == once
+
+
+def _lock_and_lift(kind, content):
+    locks = kind(as_machine(content, kind.FILE))
+    before = locks.names()
+    locks.hold("new-package", "3:580.95.05-1.el9")
+    assert locks.names() == before | {"new-package"}
+    locks.hold("new-package", None)
+    assert locks.names() == before
+
+
+@reader("# ours\nkernel-0:5.14.0-1.el9.*\n!vim-2:9.0-1.*\n", refusal=HostError)
+def dnf4_locks(content):
+    _lock_and_lift(PluginLocks, content)
+
+
+@reader(
+    'version = "1.0"\n[[packages]]\nname = "a"\n[[packages.conditions]]\nkey = "evr"\ncomparator = "="\nvalue = "1"\n',
+    'version = "1.0"\npackages = [{name = "a", conditions = [{comparator = "!="}]}]\n',
+    refusal=HostError,
+)
+def dnf5_locks(content):
+    _lock_and_lift(BuiltInLocks, content)
+
+
+@reader("10de  NVIDIA\n# a comment\n\t0001  GA1 [First]\n\t\t10de 0001  Board\n10df  Other\n")
+def pci_database(content):
+    assert len(pci_name("0001", content.decode(errors="replace")).split("\n")) == 1

@@ -9,14 +9,20 @@ from types import SimpleNamespace
 import msgspec
 
 from aliquot.agent.dra.checkpoint import read_checkpoint
+from aliquot.agent.dra.grants import grant_claim
+from aliquot.agent.mps import files as mps
+from aliquot.agent.stored import Stored
 from aliquot.controller.scheduling.extender import Extender
 from aliquot.controller.scheduling.records import Amount, NodeRecord, fractional_cards, record_pod
 from aliquot.controller.scheduling.term import Term
 from aliquot.controller.settings import SchedulingSettings
 from aliquot.controller.webhook.admission import Offered
 from aliquot.controller.webhook.reviews import review
+from aliquot.core.claim_configs import idle_settings
+from aliquot.core.claims import read_claim
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import read_status
+from aliquot.core.gpus import GPU
 from aliquot.core.json_text import decode_any_depth
 from aliquot.core.libraries import LIMITER
 from aliquot.core.pod_grants import GRANT_ANNOTATION, HAMI_GRANT_ANNOTATION, read_grant
@@ -25,15 +31,16 @@ from aliquot.core.requests import Defaults
 from aliquot.core.upgrades.record import read_node
 from aliquot.gpu.elf import soname
 from aliquot.host.journal import JOURNAL, Journal
-from aliquot.host.machine import HostError, Machine
+from aliquot.host.machine import HostError
 from aliquot.kubelet import checkpoint
 from aliquot.kubelet.protos import deviceplugin_pb2 as api
 from aliquot.limiter import grant_files, records
 from aliquot.monitor.snapshot import read_snapshot
+from tests.claims import allocated, config, result
 from tests.e2e.stand_ins import gpu_status
 from tests.limiter.test_formats import GRANT_1, RECORD_1
 from tests.pods import container, manifest, pod
-from tests.readers.registry import PassedOver, as_file, as_object, reader, stored
+from tests.readers.registry import PassedOver, as_file, as_machine, as_object, reader, stored
 
 POD = manifest(
     container(
@@ -52,6 +59,15 @@ POD = manifest(
 _NOS_POD = manifest(container(**{"nvidia.com/gpu-7gb": 1}), schedulerName="nos-scheduler")
 _ALLOCATION = api.Allocation(cdi_devices=[api.CDIDevice(name="aliquot.dev/gpu=a")]).SerializeToString()
 _ENTRY = {"PodUID": "u", "ContainerName": "c", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"-1": ["a"]}}
+_CLAIM = allocated(
+    "claim",
+    result(memory="3Gi", compute=25),
+    result(name="other/small", memory="1Gi"),
+    configs=[
+        config("gpu", burst=True, priority="high"),
+        config(kind="GpuConfig", sharing={"strategy": "MPS"}),
+    ],
+)
 _runner = cache(asyncio.Runner)
 
 
@@ -187,10 +203,24 @@ def claims_checkpoint(content):
         assert all(gpu.memory_mib >= 0 and 0 <= gpu.cores <= 100 for gpu in claim.gpus)
 
 
+@reader(_CLAIM, refusal=AliquotError)
+def resource_claim(content):
+    claim, gpu = read_claim(as_object(content)), GPU("GPU-a", 0, 0, "T4", 16 << 30, "", (7, 5))
+    assert all(isinstance(note, str) for note in idle_settings(claim))
+    for tenant in grant_claim(claim, [], "node", [gpu]).tenants:
+        assert all(each.memory_mib >= 1 and 0 <= each.cores <= 100 for each in tenant.gpus)
+
+
+@reader(stored("mps-plan"), stored("mps-status"))
+def agents_notes(content):
+    path = as_file(content)
+    if Stored(path, mps.Plan).load() is None and Stored(path, mps.Status).load() is None:
+        raise PassedOver("the agent starts without it")
+
+
 @reader(stored("journal"), refusal=HostError)
 def host_journal(content):
-    root = as_file(content, JOURNAL[1:]).parents[JOURNAL.count("/") - 1]
-    assert Journal.load(Machine(root, live=False, sysfs=root)).version == 1
+    assert Journal.load(as_machine(content, JOURNAL)).version == 1
 
 
 @reader(stored("snapshot"), refusal=AliquotError)
@@ -198,7 +228,7 @@ def snapshot(content):
     assert read_snapshot(content, "the agent").version == 1
 
 
-@reader(GRANT_1, "aliquot-grant=1 later=x\r\ntenant=t\r\n\tgpu=a\r\ngpu=b compute=100 priority=high")
+@reader(GRANT_1, "aliquot-grant=1 later=x\r\ntenant=t\r\n\tgpu=a\r\ngpu=b mps=1 compute=100 priority=high")
 def grant_file(content):
     grant = grant_files.parse_grant(content.decode("latin-1"))
     assert grant_files.parse_grant(grant_files.format_grant(grant)).shares == grant.shares

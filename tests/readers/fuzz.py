@@ -43,6 +43,8 @@ def prepare(name):
     if name != "c":
         return [sys.executable, "-m", __spec__.name, "--child", name], READERS[name].samples
     sanitizers = ("-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", "-g", "-DFUZZING")
+    # Or the coverage tables would keep the functions that no reader calls, with all that those need.
+    sanitizers += ("-Wl,-z,start-stop-gc",)
     compiler = [os.environ.get("CC", "clang"), *build.LANGUAGE, *build.header_flags(), *sanitizers]
     subprocess.run([*compiler, *in_c.BUILD_ARGUMENTS, "-o", FOLDER / "readers"], check=True)
     samples = [in_c.addressed(reader, each) for reader, given in in_c.SAMPLES.items() for each in given]

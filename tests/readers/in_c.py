@@ -9,7 +9,14 @@ from tests.limiter.test_formats import RECORD_1
 from tests.readers import from_programs  # noqa: F401
 from tests.readers.registry import READERS
 
-_PARTS = ("limiter/grant.c", "limiter/environment.c", "limiter/record.c", "limiter/compute/turns.c")
+_PARTS = (
+    "limiter/grant.c",
+    "limiter/environment.c",
+    "limiter/mps.c",
+    "limiter/visible.c",
+    "limiter/record.c",
+    "limiter/compute/turns.c",
+)
 BUILD_ARGUMENTS = (
     *(Path(__file__).parent / "native/readers.c", f"-I{NATIVE / 'limiter'}"),
     *(NATIVE / part for part in (*_PARTS, "ldcache/cache.c", "ldcache/json.c")),

@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from aliquot.core.errors import InputError
+from aliquot.host.machine import Machine
 
 REPO = Path(__file__).parents[2]
 READERS = {}
@@ -79,3 +80,9 @@ def as_file(content, name="input"):
     path.unlink(missing_ok=True)
     path.write_bytes(content)
     return path
+
+
+def as_machine(content, name):
+    """A tree that has `content` as its file `name`."""
+    as_file(content, name.lstrip("/"))
+    return Machine(root := Path(_scratch().name), live=False, sysfs=root)

@@ -54,7 +54,8 @@ def test_both_readers_of_the_grant_file_agree(read):
             words = [grant.tenant]
             for uuid, share in grant.shares.items():
                 cap = 0 if share.burst or share.compute == 100 else share.compute
-                words += [uuid, share.memory or 0, share.compute or 0, cap or 0, RANKS[share.priority]]
+                words += [uuid, share.memory or 0, share.compute or 0, cap or 0]
+                words += [RANKS[share.priority], int(share.mps)]
         assert in_c == " ".join(map(str, words)), content
 
 

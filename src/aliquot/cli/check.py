@@ -23,6 +23,7 @@ KINDS: dict[str, str] = {
     "NodeFeatureRule": "aliquot.core.feature_rules:explain",
     "NodeConfigItem": "aliquot.core.node_config.reading:explain",
     # Cluster settings
+    "ClusterPolicy": "aliquot.core.policy_check:explain",
     # Workloads
     **dict.fromkeys(("ResourceClaim", "ResourceClaimTemplate"), "aliquot.core.claim_requests:explain"),
     **dict.fromkeys(

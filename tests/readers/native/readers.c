@@ -5,13 +5,17 @@
 #undef NDEBUG
 #include <assert.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "../../../native/ldcache/cache.h"
 #include "../../../native/ldcache/json.h"
 #include "compute/turns.h"
 #include "compute/tuning.h"
-#include "views.c" /* for a static function; the linker drops the rest */
+#include "mps.h"
+#include "tenant.h"
+#include "visible.h"
 
 #ifdef FUZZING
 #define SAY(...) ((void)snprintf(NULL, 0, __VA_ARGS__))
@@ -21,14 +25,15 @@
 #define NOW (1000 * AQ_SECOND)
 
 const struct aq_grant *aq_grant(void) {
-    static const struct aq_grant two = {.gpu_count = 2, .gpus = {{.uuid = "GPU-aa"}, {.uuid = "GPU-bb"}}};
+    static const struct aq_grant two = {
+        .gpu_count = 2, .gpus = {{.uuid = "GPU-aa"}, {"GPU-bb", {.memory = 5 * AQ_MIB, .cap = 50, .mps = 1}}}};
     return &two;
 }
 
 int64_t aq_now(void) { return NOW; }
 
 static void say_share(const struct aq_share *share) {
-    SAY(" %lld %d %d %d", (long long)share->memory, share->percent, share->cap, share->priority);
+    SAY(" %lld %d %d %d %d", (long long)share->memory, share->percent, share->cap, share->priority, share->mps);
 }
 
 static bool grant_file(char *text, size_t size) {
@@ -96,10 +101,14 @@ static bool variables(char *text, size_t size) {
 
 static bool visible_devices(char *text, size_t size) {
     char list[AQ_MAX_GPUS * AQ_UUID_SIZE] = "";
-    list_visible_gpus(text, list);
+    aq_list_visible_gpus(text, list);
+    assert(aq_place_among_visible(text, "GPU-aa", 0) <= (int)size);
     assert(strlen(list) <= strlen("GPU-aa,GPU-bb") && strspn(list, "GPU-ab,") == strlen(list));
+    unsetenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT");
+    aq_prepare_mps_client(list, "/tenant");
+    assert(!strstr(list, "GPU-bb") == !getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"));
     SAY("%s", list);
-    return (void)size, *list;
+    return *list;
 }
 
 static bool loader_cache(char *old, size_t size) {

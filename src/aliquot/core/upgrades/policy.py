@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from aliquot.core.documents import Document
+from aliquot.core.documents import Document, Location
 from aliquot.core.gpunode import Model
 from aliquot.core.policy import Policy
 
@@ -63,8 +63,14 @@ class DriverPolicy(Model, frozen=True, kw_only=True):
 
 def read_driver_policy(policy: Policy) -> DriverPolicy:
     """Raises InputError. Nothing is then changed, since a guess could stop every node's driver."""
-    document = Document.of(policy.spec, policy.name or "the chart's policy")
-    driver = document.decode(DriverPolicy, ("driver",), unknown="ignore")
+    return read_driver_at(Document.of(policy.spec, policy.name or "the chart's policy"), ("driver",))
+
+
+def read_driver_at(document: Document, at: Location) -> DriverPolicy:
+    driver = document.decode(DriverPolicy, at, unknown="ignore")
     if not re.fullmatch(r"[0-9]{1,6}%?", driver.upgrade_policy.max_unavailable):
-        raise document.error(("driver", "upgradePolicy", "maxUnavailable"), "give a count, or a percentage")
+        raise document.error((*at, "upgradePolicy", "maxUnavailable"), "give a count, or a percentage")
+    for index, variable in enumerate(driver.env):
+        if not isinstance(variable.get("name"), str):
+            raise document.error((*at, "env", index), "needs a 'name' that is text")
     return driver

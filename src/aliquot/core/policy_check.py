@@ -1,0 +1,34 @@
+"""`aliquot check` for a ClusterPolicy."""
+
+from aliquot.core.documents import Document, Meaning
+from aliquot.core.policy import Policy, PolicySpec
+from aliquot.core.policy_status import ACTED_ON, ignored_fields
+from aliquot.core.upgrades.driver_container import DEFAULT_VERSION
+from aliquot.core.upgrades.policy import read_driver_at
+
+_BY_LOWER_CASE = {path.lower(): path for path in ACTED_ON}
+
+
+def explain(document: Document) -> Meaning:
+    if not isinstance(spec := document.value.get("spec"), dict):
+        raise document.error(("spec",), "this policy has no spec: add one, or check its indentation")
+    config = document.decode(PolicySpec, ("spec",), unknown="ignore").device_plugin.config
+    driver = read_driver_at(document, ("spec", "driver"))
+    ignored = ignored_fields(Policy(spec=spec))
+    for path in ignored:
+        meant = _BY_LOWER_CASE.get(".".join(path.lower().split(".")[:2]))
+        document.warn(
+            ("spec", *path.split(".")), f"not acted on: did you mean {meant!r}?" if meant else "not acted on"
+        )
+    summary = [
+        "It names no ConfigMap of configs, so every GPU is offered whole.",
+        "The driver is the host's own.",
+    ]
+    if config.name:
+        fallback = f"the key {config.default}" if config.default else "whole GPUs"
+        summary[0] = (
+            f"Configs come from the ConfigMap {config.name}. A node that chooses none gets {fallback}."
+        )
+    if driver.enabled:
+        summary[1] = f"Driver {driver.version or DEFAULT_VERSION} comes from a container."
+    return Meaning(summary, {"config": config, "driver": driver, "ignoredFields": ignored})
