@@ -1,6 +1,7 @@
 """How long Aliquot takes over input that is past a limit, or built to be slow: `python -m bench.refusals`.
 
-Each is a whole command, start-up included, with its address space capped at 1 GiB.
+Each is a whole command, or the webhook's reader in a process of its own, start-up included,
+with its address space capped at 1 GiB.
 """
 
 import os
@@ -10,19 +11,31 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.readers.oversized import OVERSIZED
+from tests.readers.oversized import OVERSIZED, OVERSIZED_REVIEWS
 
 CAP = 1 << 30
+REVIEW = """
+import sys, msgspec
+from aliquot.controller.scheduling.records import Amount
+from aliquot.controller.settings import SchedulingSettings
+from aliquot.controller.webhook.admission import Offered
+from aliquot.controller.webhook.reviews import review
+try:
+    answer = review(open(sys.argv[-1], "rb").read(), SchedulingSettings(), Offered(), lambda _: Amount())
+    refusal = msgspec.json.decode(answer)["response"]["status"]["message"]
+except msgspec.DecodeError as error:
+    refusal = error
+print(refusal, file=sys.stderr)
+sys.exit(2)
+"""
 
 
-def measure(case, folder):
+def measure(case, folder, program):
     (path := folder / "input").write_bytes(case.content())
     process = subprocess.Popen(
-        [sys.executable, "-m", "aliquot", *case.arguments(path)],
+        [sys.executable, *program, *case.arguments(path)],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        # NumPy reserves address space for each core.
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         preexec_fn=cap,
     )
     refused = case.message.encode() in process.stderr.read()
@@ -37,7 +50,10 @@ def cap():
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        results = {name: measure(case, Path(folder)) for name, case in OVERSIZED.items()}
+        results = {name: measure(case, Path(folder), ("-m", "aliquot")) for name, case in OVERSIZED.items()}
+        results |= {
+            name: measure(case, Path(folder), ("-c", REVIEW)) for name, case in OVERSIZED_REVIEWS.items()
+        }
     for name, (refused, seconds) in results.items():
         print(f"{name:44} {'refused' if refused else 'NOT REFUSED':12} {seconds:5.2f} s of CPU")
     return 0 if all(refused and seconds < 1 for refused, seconds in results.values()) else 1

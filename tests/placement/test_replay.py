@@ -58,6 +58,7 @@ def test_the_default_packs_a_mix_that_it_was_not_tuned_on_better_than_binpack(sa
     [
         (lambda text: text.replace(",", ";").replace("\n", "\r\n"), "utf-8-sig"),
         (lambda text: text.replace(",", "\t"), "utf-16"),
+        (lambda text: f"```csv\n{text}```\n", "utf-8"),
         (lambda text: "Exported pods\n\n" + text.replace("num_gpu", " Num GPU") + ",,,,,\n", "utf-8"),
         (lambda text: text.replace("460", '"460.0"').replace("6000", "6.0E+03"), "utf-8"),
     ],
@@ -76,9 +77,17 @@ def test_files_as_spreadsheets_save_them(saved, change, encoding):
         (HEADER + "p,1,1,0,0,\n", "no pod that asks for a GPU"),
         (HEADER + "p,12.000,1,1,500,\n", r"pods.csv:2: cpu_milli is '12.000'"),
         (HEADER + "p,1,1,1,1500,\n", "from 0 to 1000"),
+        (HEADER + "p,1,1,1,500,\nTotal,1,1,1,500,\n", "pods.csv:3: this looks like a row of totals"),
+        (HEADER + "p,1.5e0,1,1,500,\n", "write a whole number"),
         (HEADER + "p,1,1,1,0,\n", "1000 for whole GPUs"),
     ],
 )
 def test_bad_traces(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_pods(saved(text))
+
+
+def test_a_replay_that_would_fill_the_memory_is_refused(saved):
+    cluster = read_nodes(saved(NODES + "".join(f"n{i},1,1,64,T4\n" for i in range(30)), "nodes.csv"))
+    with pytest.raises(InputError, match="more than 2000000 of these pods"):
+        replay(cluster, read_pods(saved(HEADER + "p,1,1,1,1,\n")))

@@ -220,7 +220,8 @@ def dnf4_locks(content):
 
 
 @reader(
-    'version = "1.0"\n[[packages]]\nname = "a"\n[[packages.conditions]]\nkey = "evr"\ncomparator = "="\nvalue = "1"\n',
+    'version = "1.0"\n[[packages]]\nname = "a"\n'
+    '[[packages.conditions]]\nkey = "evr"\ncomparator = "="\nvalue = "1"\n',
     'version = "1.0"\npackages = [{name = "a", conditions = [{comparator = "!="}]}]\n',
     refusal=HostError,
 )

@@ -18,7 +18,7 @@ from aliquot.controller.scheduling.term import Term
 from aliquot.controller.settings import SchedulingSettings
 from aliquot.controller.webhook.admission import Offered
 from aliquot.controller.webhook.reviews import review
-from aliquot.core.claim_configs import idle_settings
+from aliquot.core.claim_configs import idle_setting, read_config
 from aliquot.core.claims import read_claim
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpunode import read_status
@@ -129,29 +129,37 @@ def _sent(content):
     return json.loads(content.decode(errors="replace"), parse_int=str)
 
 
-async def _call_extender(path, content):
-    async def get(*_):
+class _API:
+    async def get(self, *_):
         return POD
 
-    async def bind(*_):
+    async def bind(self, *_):
         return None
 
+
+@cache
+def _term():
+    term = Term(SimpleNamespace(client=_API(), events=None), SchedulingSettings(), lambda: True)
+    term.books.see_node("n", None, NodeRecord(64000, 1 << 20))
+    term.books.see_gpus("n", None, gpu_status("n"))
+    return term
+
+
+async def _call_extender(path, content):
     async def current_term():
-        return term
+        return _term()
 
     async def read():
         return content
 
-    client = SimpleNamespace(get=get, bind=bind)
-    term = Term(SimpleNamespace(client=client, events=None), SchedulingSettings(), lambda: True)
-    term.books.see_node("n", None, NodeRecord(64000, 1 << 20))
-    term.books.see_gpus("n", None, gpu_status("n"))
-    routes = Extender(client, current_term).application().router.routes()
-    response = await next(each for each in routes if each.resource.canonical == path).handler(
-        SimpleNamespace(read=read)
-    )
-    assert all(card.free_mib >= 0 for card in term.books.fleet.get("n").cards)
-    assert path == "/bind" or not term.books.promised
+    routes = Extender(_API(), current_term).application().router.routes()
+    (route,) = (each for each in routes if each.resource.canonical == path)
+    response = await route.handler(SimpleNamespace(read=read))
+    books = _term().books
+    assert all(card.free_mib >= 0 for card in books.fleet.get("n").cards)
+    assert path == "/bind" or not books.promised
+    for uid in list(books.promised):
+        books.break_promise(uid)
     if response.status != 200:
         raise PassedOver(response.text)
     return json.loads(response.body)
@@ -206,7 +214,7 @@ def claims_checkpoint(content):
 @reader(_CLAIM, refusal=AliquotError)
 def resource_claim(content):
     claim, gpu = read_claim(as_object(content)), GPU("GPU-a", 0, 0, "T4", 16 << 30, "", (7, 5))
-    assert all(isinstance(note, str) for note in idle_settings(claim))
+    assert all(idle_setting(read_config(parameters)) != "" for _, parameters in claim.configs)
     for tenant in grant_claim(claim, [], "node", [gpu]).tenants:
         assert all(each.memory_mib >= 1 and 0 <= each.cores <= 100 for each in tenant.gpus)
 

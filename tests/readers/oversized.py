@@ -105,3 +105,19 @@ OVERSIZED = {
     "a trace of empty lines": Case(lambda: "\r" * (30 << 20), "more than 20000 lines", as_nodes),
     "a trace of one long line": Case(lambda: "a," * (15 << 20), "longer than 16384", as_nodes),
 }
+
+
+def review_of(pod):
+    return '{"request": {"uid": "u", "namespace": "n", "object": ' + pod + "}}"
+
+
+OVERSIZED_REVIEWS = {
+    "a review of many containers": Case(
+        lambda: review_of('{"spec": {"containers": [' + '{"name":"a"},' * 600_000 + "{}]}}"),
+        "256 containers at most",
+    ),
+    "a nested review": Case(lambda: review_of('{"spec": {"a": ' + "[" * (7 << 20)), "nested too deeply"),
+    "a review of a long number": Case(
+        lambda: review_of(gpu_pod(container(mem="9" * (7 << 20)))), "not a quantity"
+    ),
+}

@@ -1,9 +1,14 @@
 import json
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 
 from aliquot.cli.main import aliquot
+from aliquot.controller.scheduling.records import Amount
+from aliquot.controller.settings import SchedulingSettings
+from aliquot.controller.webhook.admission import Offered
+from aliquot.controller.webhook.reviews import review
 from aliquot.core.documents import read_documents
 from aliquot.core.feature_rules import Features, evaluate, read_rules
 from aliquot.core.json_text import KEPT_DEPTH, decode_any_depth
@@ -11,7 +16,7 @@ from aliquot.core.node_config.objects import read_rules_object
 from aliquot.core.pods import read_pod
 from tests.core.test_feature_rules import NODE, document, op, rule, term
 from tests.pods import container, manifest
-from tests.readers.oversized import OVERSIZED
+from tests.readers.oversized import OVERSIZED, OVERSIZED_REVIEWS
 
 
 @pytest.mark.parametrize("name", OVERSIZED)
@@ -22,6 +27,16 @@ def test_a_limit_is_named(tmp_path, name):
     path.unlink()
     assert case.message in f"{result.output}{result.exception}"
     assert getattr(result.exception, "exit_status", result.exit_code) == 2
+
+
+@pytest.mark.parametrize("name", OVERSIZED_REVIEWS)
+def test_the_webhook_names_a_limit(name):
+    case = OVERSIZED_REVIEWS[name]
+    try:
+        answer = review(case.content(), SchedulingSettings(), Offered(), lambda _: Amount())
+    except msgspec.DecodeError as error:
+        answer = str(error).encode()
+    assert case.message.encode() in answer
 
 
 def test_an_object_that_is_too_deep_for_python_does_not_end_a_watch():

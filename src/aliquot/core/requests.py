@@ -132,10 +132,7 @@ def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None
     }
     if not containers:
         return None
-    if len(pod.all_containers) > MOST_CONTAINERS:
-        raise InputError(
-            f"a pod that asks for GPUs may have {MOST_CONTAINERS} containers at most: split it up"
-        )
+    check_container_count(len(pod.all_containers))
     stages = (tuple(each.name for each in stage if each.name in containers) for stage in pod.stages())
     notes = pod.metadata.annotations
     _check_mode(notes)
@@ -157,6 +154,13 @@ def read_request(pod: Pod, defaults: Defaults = Defaults()) -> PodRequest | None
         cpu_milli=cpu_milli,
         host_memory_mib=host_memory_mib,
     )
+
+
+def check_container_count(count: int) -> None:
+    if count > MOST_CONTAINERS:
+        raise InputError(
+            f"a pod that asks for GPUs may have {MOST_CONTAINERS} containers at most: split it up"
+        )
 
 
 def describe_request(request: PodRequest) -> list[str]:

@@ -20,6 +20,7 @@ MOST_POD_LINES = 500_000
 LONGEST_LINE = 16_384
 _MOST_GPUS = 64
 _HEADER_WITHIN_LINES = 20
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,10 @@ def _rows(path: Path, required: tuple[str, ...], most_lines: int) -> Iterator[_R
     try:
         for row in reader:
             place, cells = f"{path}:{start + reader.line_num}", [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#") or _column_names(cells) == header:
+            if not any(cells) or cells[0].startswith(("#", "```")) or _column_names(cells) == header:
                 continue
+            if _TOTAL.fullmatch(next(filter(None, cells))):
+                raise InputError(f"{place}: this looks like a row of totals: remove it, or rename it")
             if any(cells[len(header) :]):
                 raise InputError(f"{place}: this row has more cells than the header has names")
             yield _Row(place, dict(zip(header, cells + [""] * len(header), strict=False)))

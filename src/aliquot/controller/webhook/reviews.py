@@ -9,6 +9,7 @@ from aliquot.controller.settings import SchedulingSettings
 from aliquot.controller.webhook.admission import Offered, admit
 from aliquot.core.errors import InputError
 from aliquot.core.json_text import decode_json
+from aliquot.core.requests import check_container_count
 from aliquot.kube.kinds import Object
 
 
@@ -32,7 +33,10 @@ def review(
 ) -> bytes:
     """Raises msgspec.DecodeError if `body` is no review of a pod."""
     request = decode_json(body, _Review).request
+    lists = (request.object.spec.get(key) for key in ("initContainers", "containers"))
     try:
+        # Anyone in the cluster can call us, and scheduling waits while we read.
+        check_container_count(sum(len(each) for each in lists if isinstance(each, list)))
         verdict = admit(
             msgspec.structs.asdict(request.object), settings, offered, quota_of(request.namespace)
         )
