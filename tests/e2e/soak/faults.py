@@ -40,29 +40,34 @@ def watches_expire(cluster, node, _):
 @contextmanager
 def gpu_drops_off(cluster, node, spared):
     """Programs on a lost GPU die, so it is never one of the `spared`."""
-    node, index = next(
-        (each, gpu["index"])
+    node, lost = next(
+        (each, gpu)
         for each in (node, *cluster.gpus)
         for gpu in gpus(cluster, each)
-        if gpu["uuid"] not in spared
+        if gpu["uuid"] not in spared and "migIndex" not in gpu and not gpu.get("migEnabled")
     )
-    fault(cluster, node, f"lost:{index}")
+    fault(cluster, node, f"lost:{lost['index']}")
     try:
         yield
-        wait_for(lambda: gpus(cluster, node)[index].get("problem"), "the lost GPU to be noticed")
+        wait_for(
+            lambda: any(gpu["uuid"] == lost["uuid"] and not gpu["healthy"] for gpu in gpus(cluster, node)),
+            "the lost GPU to be noticed",
+        )
     finally:
         fault(cluster, node, "none")
 
 
 @contextmanager
 def state_folder_fills(cluster, node, _):
-    filler = f"{STATE_FOLDER}/filler"
-    filling = cluster.on(node, "dd", "if=/dev/zero", f"of={filler}", "bs=4k", "count=70000", check=False)
-    assert "No space left" in filling.stderr, filling.stderr
+    """The agent's own files, and the file system of 256 MiB that it mounts for tenants."""
+    fillers = [f"{STATE_FOLDER}/filler", f"{STATE_FOLDER}/pods/filler"]
+    for filler in fillers:
+        filling = cluster.on(node, "dd", "if=/dev/zero", f"of={filler}", "bs=4k", "count=70000", check=False)
+        assert "No space left" in filling.stderr, filling.stderr
     try:
         yield
     finally:
-        cluster.on(node, "rm", filler)
+        cluster.on(node, "rm", *fillers)
 
 
 SPARING_OUR_PROCESSES = {

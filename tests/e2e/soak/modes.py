@@ -8,15 +8,17 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from aliquot.core.claims import ROUTE_LABEL
+from aliquot.kube.kinds import CONFIG_MAPS
 from tests.claims import claim, request
 from tests.e2e.cluster import CONFIG_LABEL, Cluster
 from tests.e2e.dra import CLAIM_TEMPLATES, listed, user_of
+from tests.e2e.mig import lay_out, set_policy
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import Pods, container
 
 TENANT = ("python3", "-c", Path(__file__).with_name("program.py").read_text())
 STATE_FOLDER = "/run/aliquot"
-GPUS = "2xT4 4xA100 2xT4"
+GPUS = "2xT4 5xA100 2xT4"
 CONFIGS = {
     "node-1": "sharing: {fractional: {}}",
     "node-2": """
@@ -25,9 +27,14 @@ sharing:
   mps: {resources: [{name: gpu, rename: gpu-6gb, memoryGB: 6, replicas: 4, devices: [3]}]}
 """,
 }
+MIG_DEVICE = "nvidia.com/mig-2g.10gb"
+MIG_LAYOUTS = """
+version: v1
+mig-configs: {soak: [{devices: [4], mig-enabled: true, mig-devices: {2g.10gb: 3}}]}
+"""
 OFFERS = {
     "node-1": {"nvidia.com/gpu": 20},
-    "node-2": {"nvidia.com/gpu": 2, "nvidia.com/gpu.shared": 4, "nvidia.com/gpu-6gb": 4},
+    "node-2": {"nvidia.com/gpu": 2, "nvidia.com/gpu.shared": 4, "nvidia.com/gpu-6gb": 4, MIG_DEVICE: 3},
 }
 CLAIMS_NODE = "node-3"
 
@@ -68,6 +75,7 @@ MODES = [
     Mode("whole", "node-2", one("nvidia.com/gpu"), lambda _, card: card),
     Mode("sliced", "node-2", one("nvidia.com/gpu.shared"), lambda _, card: card // 4),
     Mode("mps", "node-2", one("nvidia.com/gpu-6gb"), lambda *_: 6144),
+    Mode("mig", "node-2", one(MIG_DEVICE), lambda _, device: device),
     Mode("claim", CLAIMS_NODE, by_claim, lambda mib, _: mib),
 ]
 
@@ -92,5 +100,9 @@ def mixed_cluster():
         json.dump({"config": {"map": CONFIGS}, "agent": {"quietSeconds": 1}}, values)
         values.flush()
         cluster.dev("chart", "--wait", "--values", values.name)
+        metadata = {"name": "layouts", "namespace": cluster.namespace}
+        cluster.create(CONFIG_MAPS, {"metadata": metadata, "data": {"config.yaml": MIG_LAYOUTS}})
+        set_policy(cluster, "mixed", "layouts")
+        lay_out(cluster, "node-2", "soak")
         wait_for(lambda: assert_offers_everything(cluster), "every mode to be offered")
         yield cluster

@@ -24,8 +24,11 @@ class Tenants:
         self.pods = pods
         self.cluster = pods.cluster
         self.cards = {
-            gpu["uuid"]: gpu["memoryMiB"] for node in self.cluster.gpus for gpu in gpus(self.cluster, node)
+            gpu["uuid"].replace("MIG-", "GPU-"): gpu.get("memoryMiB")
+            for node in self.cluster.gpus
+            for gpu in gpus(self.cluster, node)
         }
+        """MiB by UUID, as a tenant writes it. MIG devices count as cards."""
         self.asked = {}
         """The mode and the MiB of every pod that there has been, by name."""
         self.reports = {}
