@@ -1,7 +1,5 @@
 """MIG layouts on a node of the development cluster."""
 
-from contextlib import contextmanager
-
 from aliquot.core.mig.goals import CONFIG_LABEL, STATE_LABEL
 from aliquot.kube.kinds import CLUSTER_POLICIES
 from tests.e2e.cluster import POLICY
@@ -31,18 +29,3 @@ def set_policy(cluster, strategy, config_map=None):
         "migManager": config_map and {"config": {"name": config_map}},
     }
     cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": spec})
-
-
-@contextmanager
-def restored(cluster, node, pods):
-    """Afterwards MIG is off again, and the node is labelled for no layout."""
-    count = cluster.allocatable(node)
-    try:
-        yield
-    finally:
-        pods.clear()
-        set_policy(cluster, None)
-        lay_out(cluster, node, "all-disabled")
-        cluster.label(node, {CONFIG_LABEL: None})
-        cluster.wait_offering(node, count)
-        wait_for(lambda: STATE_LABEL not in cluster.labels(node), "the state's label to go")

@@ -3,21 +3,29 @@
 import json
 import re
 
+import pytest
 import yaml
 
 from aliquot.core.claims import MIG_CLASS
 from aliquot.kube.kinds import CONFIG_MAPS, PODS
-from tests.e2e.cluster import REPO
+from tests.e2e.cluster import REPO, Cluster
 from tests.e2e.dra import by_claims, create_with_claim, listed
-from tests.e2e.mig import lay_out, restored, set_policy, settle
+from tests.e2e.mig import lay_out, set_policy, settle
 from tests.e2e.node_programs import DESCRIBE, described, event, fault, gpus
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import VECTOR_ADD
 
-NODE = "node-2"
+NODE = "node-1"
 SMALL, LARGE = "nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb"
 LAYOUTS, POD = yaml.safe_load_all((REPO / "examples/mig.yaml").read_text())
 SLICED = json.dumps({"sharing": {"timeSlicing": {"resources": [{"name": SMALL, "replicas": 4}]}}})
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Every step waits for the kubelet's next report, so this one reports often."""
+    with Cluster.started("mig", "up", GPUS="2xA100", NODE_STATUS_PERIOD="300ms") as started:
+        yield started
 
 
 def create(cluster, kind, example, namespace):
@@ -27,50 +35,48 @@ def create(cluster, kind, example, namespace):
 
 def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, pods):
     config_map = create(cluster, CONFIG_MAPS, LAYOUTS, cluster.namespace)
-    with restored(cluster, NODE, pods):
-        set_policy(cluster, "mixed", config_map)
-        assert "has no layout 'all-1g.6gb'" in lay_out(cluster, NODE, "all-1g.6gb", "failed")
-        assert not any(gpu.get("migEnabled") for gpu in gpus(cluster, NODE))
+    set_policy(cluster, "mixed", config_map)
+    assert "has no layout 'all-1g.6gb'" in lay_out(cluster, NODE, "all-1g.6gb", "failed")
+    assert not any(gpu.get("migEnabled") for gpu in gpus(cluster, NODE))
 
-        lay_out(cluster, NODE, "some-of-each")
-        stays = create(cluster, PODS, POD, pods.namespace)
-        pods.create("in-the-way", limits={LARGE: 1}, node=NODE)
-        assert wait_for(lambda: pods.logs(stays), "the pod to compute") == "holding 1024 of 4864 MiB\n"
-        seen = pods.exec(stays, "sh", "-c", "nvidia-smi -L; ls /dev/nvidia-caps")
-        [device] = re.findall(r"MIG-[0-9a-f-]+", seen)
-        assert (seen.count("GPU-"), seen.count("nvidia-cap")) == (1, 2)
-        labels = cluster.labels(NODE)
-        assert [labels[name] for name in (f"{LARGE}.count", f"{LARGE}.memory")] == ["1", "20096"]
-        assert [cluster.allocatable(NODE, name) for name in (LARGE, "nvidia.com/gpu")] == [1, 1]
+    lay_out(cluster, NODE, "some-of-each")
+    stays = create(cluster, PODS, POD, pods.namespace)
+    pods.create("in-the-way", limits={LARGE: 1}, node=NODE)
+    assert wait_for(lambda: pods.logs(stays), "the pod to compute") == "holding 1024 of 4864 MiB\n"
+    seen = pods.exec(stays, "sh", "-c", "nvidia-smi -L; ls /dev/nvidia-caps")
+    [device] = re.findall(r"MIG-[0-9a-f-]+", seen)
+    assert (seen.count("GPU-"), seen.count("nvidia-cap")) == (1, 2)
+    labels = cluster.labels(NODE)
+    assert [labels[name] for name in (f"{LARGE}.count", f"{LARGE}.memory")] == ["1", "20096"]
+    assert [cluster.allocatable(NODE, name) for name in (LARGE, "nvidia.com/gpu")] == [1, 1]
 
-        pods.wait("in-the-way")
-        assert f"in use by {pods.namespace}/in-the-way." in lay_out(cluster, NODE, "small-only", "failed")
-        event(cluster, NODE, "MIGLayoutFailed", "in-the-way")
-        pods.delete("in-the-way")
-        settle(cluster, NODE, "small-only")
-        with cluster.configured({NODE: SLICED}):
-            cluster.wait_offering(NODE, 28, SMALL)
-            assert cluster.allocatable(NODE, LARGE) == 0
-            assert pods.get(stays)["status"]["containerStatuses"][0]["restartCount"] == 0
-            computing = "nvidia-smi -L; nvidia-smi --query-compute-apps=used_memory --format=csv,noheader"
-            assert re.search(rf"{device}\)\n1[0-9]{{3}} MiB", pods.exec(stays, "sh", "-c", computing))
+    pods.wait("in-the-way")
+    assert f"in use by {pods.namespace}/in-the-way." in lay_out(cluster, NODE, "small-only", "failed")
+    event(cluster, NODE, "MIGLayoutFailed", "in-the-way")
+    pods.delete("in-the-way")
+    settle(cluster, NODE, "small-only")
+    with cluster.configured({NODE: SLICED}):
+        cluster.wait_offering(NODE, 28, SMALL)
+        assert cluster.allocatable(NODE, LARGE) == 0
+        assert pods.get(stays)["status"]["containerStatuses"][0]["restartCount"] == 0
+        computing = "nvidia-smi -L; nvidia-smi --query-compute-apps=used_memory --format=csv,noheader"
+        assert re.search(rf"{device}\)\n1[0-9]{{3}} MiB", pods.exec(stays, "sh", "-c", computing))
 
-            other = next(gpu for gpu in gpus(cluster, NODE) if "migIndex" in gpu and gpu["uuid"] != device)
-            fault(cluster, NODE, f"xid:0:{other['migIndex']}:94")
-            cluster.wait_offering(NODE, 24, SMALL)
-            assert [gpu["uuid"] for gpu in gpus(cluster, NODE) if not gpu["healthy"]] == [other["uuid"]]
+        other = next(gpu for gpu in gpus(cluster, NODE) if "migIndex" in gpu and gpu["uuid"] != device)
+        fault(cluster, NODE, f"xid:0:{other['migIndex']}:94")
+        cluster.wait_offering(NODE, 24, SMALL)
+        assert [gpu["uuid"] for gpu in gpus(cluster, NODE) if not gpu["healthy"]] == [other["uuid"]]
 
-        pods.clear()
-        lay_out(cluster, NODE, "all-3g.20gb")
-        set_policy(cluster, None)
-        cluster.wait_offering(NODE, 4)
-        assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
-        assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))
+    pods.clear()
+    lay_out(cluster, NODE, "all-3g.20gb")
+    set_policy(cluster, None)
+    cluster.wait_offering(NODE, 4)
+    assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))
 
-        with by_claims(cluster, NODE):
-            wait_for(lambda: len(listed(cluster, NODE)) == 4, "the MIG devices to be listed")
-            wanted = "@.profile == '3g.20gb'"
-            create_with_claim(pods, "claimed", DESCRIBE, kind=MIG_CLASS, where=wanted)
-            seen = described(pods.output("claimed"))
-            assert (len(seen["gpus"]), seen["total"], seen["limiter"]) == (1, 20096, False)
-    cluster.delete(CONFIG_MAPS, config_map, cluster.namespace)
+    with by_claims(cluster, NODE):
+        wait_for(lambda: len(listed(cluster, NODE)) == 4, "the MIG devices to be listed")
+        wanted = "@.profile == '3g.20gb'"
+        create_with_claim(pods, "claimed", DESCRIBE, kind=MIG_CLASS, where=wanted)
+        seen = described(pods.output("claimed"))
+        assert (len(seen["gpus"]), seen["total"], seen["limiter"]) == (1, 20096, False)
