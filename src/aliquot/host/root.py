@@ -13,22 +13,30 @@ class Root:
 
     def resolve(self, path: str | PurePosixPath) -> PurePosixPath:
         """`path` without links, as that system would follow them. It need not exist."""
-        pending, resolved, links = list(PurePosixPath("/", path).parts[1:]), PurePosixPath("/"), 0
+        return PurePosixPath("/", *self._resolve(path))
+
+    def _resolve(self, path: str | PurePosixPath) -> list[str]:
+        """On plain text, which is several times faster: starting a container takes dozens of these."""
+        pending, links, top = str(path).split("/"), 0, str(self.folder).rstrip("/")
+        resolved: list[str] = []
         while pending:
             part = pending.pop(0)
-            step = resolved.parent if part == ".." else resolved / part
-            here = self.folder / step.relative_to("/")
-            if links < _MOST_LINKS and os.path.islink(here):  # noqa: PTH114 - this one never raises
-                links += 1
-                pending[:0] = PurePosixPath(resolved, here.readlink()).parts[1:]
-                resolved = PurePosixPath("/")
-            else:
-                resolved = step
+            if part == "..":
+                del resolved[-1:]
+            elif part not in ("", "."):
+                here = "/".join((top, *resolved, part))
+                if links < _MOST_LINKS and os.path.islink(here):  # noqa: PTH114 - this one never raises
+                    links += 1
+                    target = os.readlink(here)  # noqa: PTH115
+                    pending[:0] = target.split("/")
+                    resolved = [] if target.startswith("/") else resolved
+                else:
+                    resolved.append(part)
         return resolved
 
     def __truediv__(self, path: str | PurePosixPath) -> Path:
         """Where we can open that system's `path`."""
-        return self.folder / self.resolve(path).relative_to("/")
+        return self.folder / "/".join(self._resolve(path))
 
     def text(self, path: str) -> str:
         """Empty if there is no such file."""

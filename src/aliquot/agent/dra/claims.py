@@ -168,7 +168,8 @@ class Claims:
             if grant is None or grant.uid != uid or key in self._awaited:
                 unknown = "the agent has not read the claim's allocation and its pod from the API server yet"
                 raise self._errors.get(key) or AliquotError(unknown)
-            grants.check_one_tenant_each(grant, self._holders)
+            if any(use.claim != grant.name for pod, _ in self._users[key] for use in pod.claims):
+                grants.check_one_tenant_each(grant, self._holders)
             grants.check_room(grant, self._cards, self.checkpoint.claims.values())
         self._device_files()
         self._lay_out(grant)
