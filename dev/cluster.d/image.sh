@@ -108,14 +108,46 @@ load_our_image() {
   ln -sfn "$dir/layout" "$RUN/image"
 }
 
-load_images() {
-  local layer=$RUN/kube-scheduler
-  load_image localhost/pause:local --layer "$TOOLS/busybox" --command sleep 2147483647
-  load_image localhost/busybox:local --layer "$TOOLS/busybox" --command sh
-  load_our_image
+load_stock_images() { # LOADER BASE LAYER: those that no edit of our code changes
+  local load=$1 base=$2 layer=$3
+  "$load" localhost/pause:local --layer "$TOOLS/busybox" --command sleep 2147483647
+  "$load" localhost/busybox:local --layer "$TOOLS/busybox" --command sh
   # The stock scheduler, at the path that it has in Kubernetes' own image.
   mkdir -p "$layer/usr/local/bin"
-  ln "$TOOLS/conda/bin/kube-scheduler" "$layer/usr/local/bin/" 2>/dev/null ||
-    cp "$TOOLS/conda/bin/kube-scheduler" "$layer/usr/local/bin/"
-  FROM=aliquot cmd_image localhost/kube-scheduler:dev "$layer" kube-scheduler
+  cp "$TOOLS/conda/bin/kube-scheduler" "$layer/usr/local/bin/"
+  "$load" localhost/kube-scheduler:dev --base "$base" --layer "$layer" --command kube-scheduler
+  rm -r "$layer"
+}
+
+# Unpacking the images would be most of a node's start, so it is done once, by a containerd of its own.
+fill_image_store() { # DIR
+  local dir=$1 socket; socket=$(mktemp -d)/socket
+  printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n' >"$dir/config"
+  PATH=$TOOL_PATH:$PATH containerd --config "$dir/config" --root "$dir/root" --state "$dir/state" \
+    --address "$socket" >"$dir/log" 2>&1 &
+  # shellcheck disable=SC2064  # `once` runs this in a subshell, which has lost its locals when it ends
+  trap "kill $! && wait $! || true; rm -r '${socket%/*}'" EXIT
+  LOGS=$dir/log wait_for "containerd" test -S "$socket"
+  # shellcheck disable=SC2317  # load_stock_images calls it
+  store() { oci "$@" | with_tools ctr --address "$socket" -n k8s.io images import - >/dev/null; }
+  load_stock_images store "$(image_folder)/layout" "$dir/layer"
+}
+
+image_store() { echo "$(image_folder)-for-${TOOLS##*/}"; }
+
+prepare_image_store() { once "$(image_store)" fill_image_store "$(image_store)"; }
+
+give_image_store() { # N
+  local from to=$RUN/node-$1/var/lib/containerd database
+  from=$(image_store)/root
+  mkdir -p "${to%/*}"
+  cp -al "$from" "$to" 2>/dev/null || { rm -rf "$to"; cp -a "$from" "$to"; }
+  # Layers never change, so they can be shared. Databases do.
+  for database in "$from"/*/*.db; do cp --remove-destination "$database" "$to${database#"$from"}"; done
+  ln -sfn "$(image_folder)/layout" "$RUN/image"
+}
+
+load_images() {
+  ! is_unpacked || load_stock_images load_image "$(image_folder)/layout" "$RUN/kube-scheduler"
+  load_our_image
 }

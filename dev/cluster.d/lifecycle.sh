@@ -11,6 +11,7 @@ cmd_install() {
   build_package & package=$!
   prepare_image
   wait "$download"
+  prepare_image_store
   wait "$package"
 }
 
@@ -68,7 +69,10 @@ cmd_up() { # HELM ARGS
   check_machine
   if is_unpacked; then check_unpacked; else cmd_install; fi
   start_control_plane "${words[*]}"
-  for n in $(node_numbers); do spawn "node-$n" "$n" _node "$n"; done
+  for n in $(node_numbers); do
+    is_unpacked || give_image_store "$n"
+    spawn "node-$n" "$n" _node "$n"
+  done
   prepare_image
   for n in $(node_numbers); do
     wait_for_node "$n"
@@ -92,7 +96,7 @@ cmd_down() {
   stop_processes
   remove_network
   # Images and pods' files are most of the space, and no later cluster can use them.
-  rm -rf "$RUN"/node-[1-9] "$RUN"/{etcd,code,kube-scheduler,host-image}
+  rm -rf "$RUN"/node-[1-9] "$RUN"/{etcd,code,host-image}
   say "down"
 }
 
