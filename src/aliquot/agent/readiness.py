@@ -19,10 +19,10 @@ from aliquot.core.gpunode import (
     StageState,
 )
 from aliquot.core.offers import link_score
+from aliquot.gpu.cuda import SYSTEM_NOT_READY
 from aliquot.gpu.survey import Inventory
 
 UNPROBED = "waiting for the CUDA probe"
-_SYSTEM_NOT_READY = 802
 
 
 class Pending(Problem):
@@ -31,7 +31,7 @@ class Pending(Problem):
 
 def fabric_problem(faults: Iterable[Fault]) -> Problem | None:
     """CUDA itself refuses to start on a GPU that has not joined its NVSwitch fabric."""
-    if any(fault.probe_status == _SYSTEM_NOT_READY for fault in faults):
+    if any(fault.probe_status == SYSTEM_NOT_READY for fault in faults):
         remedy = "start nvidia-fabricmanager, in exactly the driver's version, and read its log"
         return Problem("the NVSwitch fabric is not up (CUDA error 802)", remedy)
     return None

@@ -14,6 +14,7 @@ from aliquot.doctor.containers import check_containers
 from aliquot.doctor.findings import Finding, failed, passed, skipped
 from aliquot.doctor.limiter import check_limiter
 from aliquot.gpu.compute_modes import in_default_mode
+from aliquot.gpu.cuda import SYSTEM_NOT_READY
 from aliquot.gpu.driver_files import CUDA_LIBRARY, NVML_LIBRARY, DriverFiles, find_driver
 from aliquot.gpu.nvml import NVML, NVMLError
 from aliquot.gpu.nvml_process import NVMLProcess
@@ -23,7 +24,6 @@ from aliquot.host.machine import Machine
 from aliquot.host.root import Root
 from aliquot.limiter.state import StateDirectory
 
-_SYSTEM_NOT_READY = 802
 _ROOM_NEEDED = 2 * GIB
 _PROBES_AT_ONCE = 8
 
@@ -62,7 +62,7 @@ async def _with_room(gpus: Sequence[GPU], nvml: NVMLProcess, host: Root) -> list
 
 
 async def _fabric_is_up(gpus: Sequence[GPU], results: Results, nvml: NVMLProcess) -> bool | None:
-    if any(failure and failure.status == _SYSTEM_NOT_READY for failure in results.values()):
+    if any(failure and failure.status == SYSTEM_NOT_READY for failure in results.values()):
         return False
     if None in results.values():
         return True

@@ -11,8 +11,7 @@ from aliquot.core.errors import AliquotError
 
 SUCCESS = 0
 OUT_OF_MEMORY = 2
-NO_DEVICE = 100
-NOT_READY = 600
+SYSTEM_NOT_READY = 802
 
 
 class NoCUDAError(AliquotError):
