@@ -2,6 +2,7 @@
 # aliquot.dev/dra=true, and the feature gate DRAConsumableCapacity, which is on from Kubernetes 1.36.
 #
 #   kubectl apply -f examples/dra.yaml
+#   kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=2m pod/small pod/large
 #   kubectl logs small; kubectl logs large
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

@@ -1,6 +1,7 @@
 # Two pods that share one card, each held to its part. The chart needs --set sharing.mode=fractional.
 #
 #   kubectl apply -f examples/fractional.yaml
+#   kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=2m pod/small pod/large
 #   kubectl logs small; kubectl logs large
 apiVersion: v1
 kind: Pod

@@ -2,9 +2,10 @@
 #
 #   kubectl patch clusterpolicy gpu-cluster-policy --type merge \
 #     -p '{"spec": {"mig": {"strategy": "mixed"}, "migManager": {"config": {"name": "mig-layouts"}}}}'
-#   kubectl apply -n aliquot -f examples/mig.yaml
-#   kubectl label node node-2 nvidia.com/mig.config=some-of-each
-#   kubectl logs -n aliquot on-a-mig-device
+#   kubectl apply -f examples/mig.yaml
+#   kubectl label node node-2 --overwrite nvidia.com/mig.config=some-of-each
+#   kubectl wait --for=condition=Ready --timeout=2m pod/on-a-mig-device
+#   kubectl logs on-a-mig-device
 #
 # The pod keeps its device, and keeps running, through a change to the other layout:
 #
@@ -15,6 +16,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: mig-layouts
+  namespace: aliquot # the release's
 data:
   config.yaml: |
     version: v1

@@ -1,8 +1,13 @@
 # Three pods for the `by-size` config of mps.yaml. Each takes memory until it is refused, and keeps it.
 # The third waits, since its card has no room for a second slice of 8 GiB, and runs once the second has gone.
+# A log is empty until its pod has been refused, which takes a moment.
 #
 #   kubectl apply -f examples/mps-pods.yaml
-#   kubectl logs a; kubectl logs b; kubectl delete pod b; kubectl logs c
+#   kubectl wait --for=condition=Ready --timeout=2m pod/a pod/b
+#   kubectl logs a; kubectl logs b
+#   kubectl delete pod b
+#   kubectl wait --for=condition=Ready --timeout=2m pod/c
+#   kubectl logs c
 apiVersion: v1
 kind: List
 items:

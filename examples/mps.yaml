@@ -3,7 +3,7 @@
 #   kubectl apply -n aliquot -f examples/mps.yaml
 #   kubectl patch clusterpolicy gpu-cluster-policy --type merge \
 #     -p '{"spec": {"devicePlugin": {"config": {"name": "mps"}}}}'
-#   kubectl label node node-1 nvidia.com/device-plugin.config=by-size
+#   kubectl label node node-1 --overwrite nvidia.com/device-plugin.config=by-size
 #
 # Once `aliquot status` shows the slices, run mps-pods.yaml. With `quarters`, run vector-add.yaml.
 apiVersion: v1

@@ -1,4 +1,6 @@
 # At most 24 GiB of GPU memory and one and a half GPUs' time for a namespace, summed over all its GPUs.
+#
+#   kubectl apply -f examples/quota.yaml
 apiVersion: v1
 kind: ResourceQuota
 metadata:

@@ -3,8 +3,9 @@
 #   kubectl apply -n aliquot -f examples/time-slicing.yaml
 #   kubectl patch clusterpolicy gpu-cluster-policy --type merge \
 #     -p '{"spec": {"devicePlugin": {"config": {"name": "time-slicing"}}}}'
-#   kubectl label node node-1 nvidia.com/device-plugin.config=four-enforced
-#   kubectl create -f examples/vector-add.yaml
+#   kubectl label node node-1 --overwrite nvidia.com/device-plugin.config=four-enforced
+#
+# Once `aliquot status` shows the replicas, run vector-add.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,6 +1,8 @@
 # A pod that takes one GPU and checks a vector addition on it.
 #
-#   kubectl create -f examples/vector-add.yaml && kubectl logs -f cuda-vectoradd
+#   kubectl create -f examples/vector-add.yaml
+#   kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=2m pod/cuda-vectoradd
+#   kubectl logs cuda-vectoradd
 #
 # The image is the development cluster's. On another cluster, name the one from which you installed Aliquot.
 apiVersion: v1

@@ -1,8 +1,9 @@
 # A T4 for a virtual machine. On the development cluster, which has no KubeVirt:
 #
 #   dev/cluster exec aliquot sim --root / --vm 0:vfio     # on a real node: driverctl set-override ADDRESS vfio-pci
-#   kubectl label node node-1 nvidia.com/gpu.workload.config=vm-passthrough
+#   kubectl label node node-1 --overwrite nvidia.com/gpu.workload.config=vm-passthrough
 #   kubectl create -f examples/virtual-machine.yaml
+#   kubectl wait --for=jsonpath='{.status.phase}'=Succeeded --timeout=2m pod/as-a-launcher
 #   kubectl logs as-a-launcher
 #
 # This pod asks as KubeVirt's launcher does, and prints what it gets. docs/virtual-machines.md has the

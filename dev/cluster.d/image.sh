@@ -150,4 +150,9 @@ give_image_store() { # N
 load_images() {
   ! is_unpacked || load_stock_images load_image "$(image_folder)/layout" "$RUN/kube-scheduler"
   load_our_image
+  # Nodes cannot pull. Ours is a Debian with Python too, so it stands in for the images that the examples name.
+  local n
+  for n in $(node_numbers); do
+    NODE=$n cmd_exec ctr -n k8s.io images tag "$IMAGE" docker.io/library/{debian:stable-slim,python:3.12-slim} >/dev/null
+  done
 }

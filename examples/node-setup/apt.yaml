@@ -1,6 +1,6 @@
 # An Ubuntu GPU node, from the distribution's own repositories.
-#   In a cluster:    kubectl apply -f apt.yaml && kubectl get nci
-#   On one machine:  aliquot host plan apt.yaml && sudo aliquot host apply apt.yaml
+#   In a cluster:    kubectl apply -f examples/node-setup/apt.yaml && kubectl get nci
+#   On one machine:  aliquot host plan examples/node-setup/apt.yaml, then as root `apply` in place of `plan`
 apiVersion: node.shturval.tech/v1beta2
 kind: NodeConfigItem
 metadata:

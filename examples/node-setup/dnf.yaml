@@ -1,6 +1,6 @@
 # A Red Hat-family GPU node, from bare to ready. Change the versions and the repository to yours.
-#   In a cluster:    kubectl apply -f dnf.yaml && kubectl get nci
-#   On one machine:  aliquot host plan dnf.yaml && sudo aliquot host apply dnf.yaml
+#   In a cluster:    kubectl apply -f examples/node-setup/dnf.yaml && kubectl get nci
+#   On one machine:  aliquot host plan examples/node-setup/dnf.yaml, then as root `apply` in place of `plan`
 apiVersion: node.shturval.tech/v1beta2
 kind: NodeConfigItem
 metadata:

@@ -4,18 +4,17 @@ import json
 import re
 
 import pytest
-import yaml
 
 from aliquot.agent.dra.checkpoint import PATH as CHECKPOINT
 from aliquot.kube import draining
 from aliquot.kube.client import Client
-from aliquot.kube.kinds import PODS, RESOURCE_CLAIMS, RESOURCE_SLICES
+from aliquot.kube.kinds import PODS, RESOURCE_SLICES
 from tests.claims import claim, claiming, request
-from tests.e2e.cluster import REPO
 from tests.e2e.dra import CLAIM_TEMPLATES, add_claim, by_claims, create_with_claim, listed, user_of
+from tests.e2e.examples import Example
 from tests.e2e.node_programs import DESCRIBE, describe, described, gpus, holding
 from tests.e2e.waiting import wait_for, wait_until_equal
-from tests.e2e.workloads import IMAGE, container
+from tests.e2e.workloads import container
 
 NODE = "node-1"
 LIST = ("sh", "-c", "nvidia-smi -L && exec sleep infinity")
@@ -192,14 +191,7 @@ class TestOnTheRoute:
         # More shares than the node has cards, which Kubernetes 1.34 survives only with the placeholders.
         create_with_claim(pods, "three", LIST, NODE, memory="1Gi", count=3)
         pods.create("plain", limits=None, node=NODE)
-        kinds = {kind.name: kind for kind in (PODS, RESOURCE_CLAIMS, CLAIM_TEMPLATES)}
-        for manifest in yaml.safe_load_all((REPO / "examples/dra.yaml").read_text()):
-            manifest["metadata"]["namespace"] = pods.namespace
-            for each in manifest["spec"].get("containers", ()):
-                each |= {"image": IMAGE, "imagePullPolicy": "Never"}
-            cluster.create(kinds[manifest["kind"]], manifest)
-        assert "3000 MiB" in pods.output("small")
-        assert "8192 MiB" in pods.output("large")
+        assert re.findall(r"(\d+) MiB", Example(pods, "dra.yaml").type()) == ["3000", "8192"]
         pods.wait("plain")
         pods.wait("three")
         assert describe(pods, "three")["total"] == 3072

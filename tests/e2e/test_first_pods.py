@@ -4,7 +4,8 @@ import json
 import time
 
 from aliquot.kube.kinds import CLUSTER_POLICIES, RUNTIME_CLASSES
-from tests.e2e.cluster import POLICY, REPO
+from tests.e2e.cluster import POLICY
+from tests.e2e.examples import Example
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import RESTRICTED, VECTOR_ADD, Pods, container
 
@@ -20,8 +21,7 @@ def test_from_labels_to_a_finished_cuda_pod(cluster, pods):
     products = {node: cluster.labels(node)["nvidia.com/gpu.product"] for node in cluster.gpus}
     assert products == {"node-1": "Tesla-T4", "node-2": "NVIDIA-A100-SXM4-40GB"}
 
-    cluster.kubectl("create", "--namespace", pods.namespace, "--filename", REPO / "examples/vector-add.yaml")
-    assert pods.output("cuda-vectoradd").endswith("Test PASSED\n")
+    assert Example(pods, "vector-add.yaml").type().endswith("Test PASSED\n")
 
 
 def test_a_pod_sees_only_the_gpus_that_it_asked_for(cluster, pods):

@@ -5,15 +5,14 @@ import re
 from collections import Counter
 
 import pytest
-import yaml
 
 from aliquot.core.pod_grants import read_grant
 from aliquot.core.pods import read_pod
 from aliquot.kube.kinds import PODS
-from tests.e2e.cluster import REPO
+from tests.e2e.examples import Example
 from tests.e2e.node_programs import describe, gpus
 from tests.e2e.waiting import wait_for, wait_until_equal
-from tests.e2e.workloads import IMAGE, container
+from tests.e2e.workloads import container
 
 FRACTIONAL = "sharing: {fractional: {resources: [{name: nvidia.com/gpu, replicas: 20}]}}"
 NODES = ("node-1", "node-2")
@@ -88,12 +87,7 @@ def aliquot(cluster, *arguments):
 
 
 def test_the_example_runs_and_status_why_and_metrics_tell_the_truth(cluster, pods, cards):
-    for manifest in yaml.safe_load_all((REPO / "examples/fractional.yaml").read_text()):
-        manifest["metadata"]["namespace"] = pods.namespace
-        manifest["spec"]["containers"][0] |= {"image": IMAGE, "imagePullPolicy": "Never"}
-        cluster.create(PODS, manifest)
-    assert "3000 MiB" in pods.output("small")
-    assert "8192 MiB" in pods.output("large")
+    assert re.findall(r"(\d+) MiB", Example(pods, "fractional.yaml").type()) == ["3000", "8192"]
 
     pods.create("holder", REPORT, share(10000, gpu=2, gpucores=30), node="node-1")
     pods.create("late", REPORT, share(8000), node="node-1")

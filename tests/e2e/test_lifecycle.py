@@ -15,8 +15,9 @@ from aliquot.core.node_condition import read_condition
 from aliquot.kube import kinds
 from aliquot.kube.crds import define
 from aliquot.kube.kinds import CLUSTER_POLICIES, CRDS, DEPLOYMENTS, NODE_FEATURE_RULES, NODES, PODS, Kind
-from tests.e2e.cluster import CONFIG_LABEL, POLICY, REPO, Cluster
+from tests.e2e.cluster import CONFIG_LABEL, POLICY, Cluster
 from tests.e2e.dra import create_with_claim, listed
+from tests.e2e.examples import Example
 from tests.e2e.node_programs import DESCRIBE, described, event, fault
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import VECTOR_ADD, container
@@ -200,9 +201,7 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
         wait_for(lambda: pods.create(name, VECTOR_ADD), "a new pod to be accepted")
         assert "Test PASSED" in pods.output(name)
 
-    cluster.kubectl("apply", "--namespace", NAMESPACE, "--filename", REPO / "examples/time-slicing.yaml")
-    cluster.patch(CLUSTER_POLICIES, POLICY, {"spec": {"devicePlugin": {"config": {"name": "time-slicing"}}}})
-    cluster.label(NODE, {CONFIG_LABEL: "four-enforced"})
+    Example(pods, "time-slicing.yaml", {"-n aliquot": f"-n {NAMESPACE}"}).type()
     cluster.wait_offering(NODE, 4)
     without_pods = files()
     pods.create("steady", ["dcgmproftester12"], image=LOAD_IMAGE)

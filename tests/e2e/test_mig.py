@@ -4,12 +4,11 @@ import json
 import re
 
 import pytest
-import yaml
 
 from aliquot.core.claims import MIG_CLASS
-from aliquot.kube.kinds import CONFIG_MAPS, PODS
-from tests.e2e.cluster import REPO, Cluster
+from tests.e2e.cluster import Cluster
 from tests.e2e.dra import by_claims, create_with_claim, listed
+from tests.e2e.examples import Example
 from tests.e2e.mig import lay_out, set_policy, settle
 from tests.e2e.node_programs import DESCRIBE, described, event, fault, gpus
 from tests.e2e.waiting import wait_for
@@ -17,7 +16,6 @@ from tests.e2e.workloads import VECTOR_ADD
 
 NODE = "node-1"
 SMALL, LARGE = "nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb"
-LAYOUTS, POD = yaml.safe_load_all((REPO / "examples/mig.yaml").read_text())
 SLICED = json.dumps({"sharing": {"timeSlicing": {"resources": [{"name": SMALL, "replicas": 4}]}}})
 
 
@@ -28,19 +26,14 @@ def cluster():
         yield started
 
 
-def create(cluster, kind, example, namespace):
-    cluster.create(kind, example | {"metadata": example["metadata"] | {"namespace": namespace}})
-    return example["metadata"]["name"]
-
-
 def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, pods):
-    config_map = create(cluster, CONFIG_MAPS, LAYOUTS, cluster.namespace)
-    set_policy(cluster, "mixed", config_map)
+    example, stays = Example(pods, "mig.yaml", {"node-2": NODE}), "on-a-mig-device"
+    example.type(before="some-of-each")
     assert "has no layout 'all-1g.6gb'" in lay_out(cluster, NODE, "all-1g.6gb", "failed")
     assert not any(gpu.get("migEnabled") for gpu in gpus(cluster, NODE))
 
-    lay_out(cluster, NODE, "some-of-each")
-    stays = create(cluster, PODS, POD, pods.namespace)
+    example.type(before="small-only")
+    settle(cluster, NODE, "some-of-each")
     pods.create("in-the-way", limits={LARGE: 1}, node=NODE)
     assert wait_for(lambda: pods.logs(stays), "the pod to compute") == "holding 1024 of 4864 MiB\n"
     seen = pods.exec(stays, "sh", "-c", "nvidia-smi -L; ls /dev/nvidia-caps")
@@ -51,7 +44,8 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
     assert [cluster.allocatable(NODE, name) for name in (LARGE, "nvidia.com/gpu")] == [1, 1]
 
     pods.wait("in-the-way")
-    assert f"in use by {pods.namespace}/in-the-way." in lay_out(cluster, NODE, "small-only", "failed")
+    example.type()
+    assert f"in use by {pods.namespace}/in-the-way." in settle(cluster, NODE, "small-only", "failed")
     event(cluster, NODE, "MIGLayoutFailed", "in-the-way")
     pods.delete("in-the-way")
     settle(cluster, NODE, "small-only")

@@ -8,9 +8,10 @@ import yaml
 
 from aliquot.kube.kinds import CONFIG_MAPS
 from tests.e2e.cluster import CONFIG_LABEL, REPO, Cluster
+from tests.e2e.examples import Example
 from tests.e2e.node_programs import DESCRIBE, describe, described, gpus
 from tests.e2e.waiting import wait_for, wait_until_equal
-from tests.e2e.workloads import IMAGE, RESTRICTED, container
+from tests.e2e.workloads import RESTRICTED, container
 
 NODE, FRACTIONAL = "node-1", "node-2"
 FOUR, EIGHT = "nvidia.com/gpu-4gb", "nvidia.com/gpu-8gb"
@@ -43,12 +44,6 @@ def daemons(cluster):
     ]
 
 
-def start_example(pods, name):
-    items = yaml.safe_load((REPO / "examples/mps-pods.yaml").read_text())["items"]
-    (main,) = next(item["spec"]["containers"] for item in items if item["metadata"]["name"] == name)
-    pods.create(name, containers=[main | {"image": IMAGE, "imagePullPolicy": "Never"}])
-
-
 def refused_after(pods, name):
     pods.wait(name)
     return int(wait_for(lambda: pods.logs(name).partition("refused after ")[2], f"{name}'s limit").split()[0])
@@ -58,11 +53,10 @@ def test_three_pods_on_two_cards_through_an_upgrade(cluster, pods):
     cluster.wait_offering(NODE, 2, FOUR)
     cluster.wait_offering(NODE, 1, EIGHT)
     assert "offers 1 of 2 x nvidia.com/gpu-8gb" in cluster.gpu_node(NODE)["notes"][0]
-    for name in "ab":
-        start_example(pods, name)
     pods.create("other-size", DESCRIBE, {"nvidia.com/gpu-2gb": 1})
+    example = Example(pods, "mps-pods.yaml")
+    example.type(before="delete")
     assert (refused_after(pods, "a"), refused_after(pods, "b")) == (3, 7)
-    start_example(pods, "c")
     assert pods.exec("b", "printenv", LIMIT) == "0=8192M\n"
     assert pods.exec("b", "env", "-i", "/opt/aliquot/bin/python3", *IS_CLIENT[1:]) == "1\n"
     # A second process gets what the first has left, and not a limit of its own.
@@ -89,7 +83,7 @@ def test_three_pods_on_two_cards_through_an_upgrade(cluster, pods):
     cluster.dev("chart", "--values", "-", "--set=mps.resources.requests.cpu=11m", stdin=json.dumps(VALUES))
     wait_for(lambda: cluster.ready_pod("agent", NODE)["metadata"]["uid"] != agent, "a new agent")
     wait_for(lambda: "updated once" in str(cluster.gpu_node(NODE)["notes"]), "the update to be put off")
-    pods.delete("b")
+    example.type()
     assert refused_after(pods, "c") == 7
     assert (daemons(cluster), pods.get("a")["status"]["phase"]) == ([before], "Running")
     pods.clear()
@@ -127,3 +121,9 @@ def test_two_gpus_other_users_and_a_pods_own_shm(cluster, pods):
     pods.clear()
     cluster.wait_offering(NODE, 2)
     wait_for(lambda: not cluster.our_pods("mps"), "the daemon's pod to go")
+
+
+def test_a_config_map_of_ones_own(cluster, pods):
+    """Last, since it takes the chart's configs away."""
+    Example(pods, "mps.yaml").type()
+    cluster.wait_offering(NODE, 2, FOUR)

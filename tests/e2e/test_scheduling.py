@@ -15,6 +15,7 @@ from aliquot.kube.kinds import (
     Kind,
 )
 from tests.e2e.cluster import Refused
+from tests.e2e.examples import Example
 from tests.e2e.stand_ins import SCHEDULED_THERE, StandIns
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import Pods, container
@@ -170,14 +171,11 @@ def test_a_bare_request_fits_every_kind_of_node(nodes, jobs):
 def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
     nodes.add("a")
     nodes.add("b")
-    hard = {"limits.nvidia.com/gpumem": "12Gi"}
-    cluster.create(
-        RESOURCE_QUOTAS, {"metadata": {"name": "q", "namespace": jobs.namespace}, "spec": {"hard": hard}}
-    )
+    Example(jobs, "quota.yaml").type()
 
     def refuses_too_much():
         try:
-            jobs.add("huge", {"gpu": 2, "gpumem": 8000}, schedulerName="nobody")
+            jobs.add("huge", {"gpu": 2, "gpumem": 13000}, schedulerName="nobody")
         except Refused as refusal:
             return "exceeding resource quota" in str(refusal)
         jobs.delete("huge")
@@ -185,17 +183,16 @@ def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
 
     wait_for(refuses_too_much, "the quota to be seen")
     for index in range(8):
-        jobs.add(f"p{index}", {"gpu": 2, "gpumem": 2048})
+        jobs.add(f"p{index}", {"gpu": 2, "gpumem": 4096})
 
     def waiting():
         return [pod["metadata"]["name"] for pod in jobs.all() if "nodeName" not in pod["spec"]]
 
     wait_for(lambda: len(waiting()) == 5, "three pods to be placed")
     for name in waiting():
-        jobs.waits(name, "needs 4096 of limits.nvidia.com/gpumem, with 0 of 12288 left")
-    cluster.patch(
-        RESOURCE_QUOTAS, "q", {"spec": {"hard": {"limits.nvidia.com/gpumem": "16Gi"}}}, jobs.namespace
-    )
+        jobs.waits(name, "needs 8192 of limits.nvidia.com/gpumem, with 0 of 24576 left")
+    raised = {"spec": {"hard": {"limits.nvidia.com/gpumem": "32Gi"}}}
+    cluster.patch(RESOURCE_QUOTAS, "gpu-shares", raised, jobs.namespace)
     wait_for(lambda: len(waiting()) == 4, "a fourth pod to be placed")
 
 

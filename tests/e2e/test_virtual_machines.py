@@ -1,16 +1,12 @@
 """GPUs for virtual machines, asked for as KubeVirt's launcher pods ask."""
 
-import yaml
-
 from aliquot.core.vms.workloads import WORKLOAD_LABEL
-from aliquot.kube.kinds import PODS
-from tests.e2e.cluster import REPO
+from tests.e2e.examples import Example
 from tests.e2e.node_programs import gpus
 from tests.e2e.waiting import wait_for
 
 NODE = "node-1"
 VGPU = "nvidia.com/GRID_T4-8Q"
-LAUNCHER = yaml.safe_load((REPO / "examples/virtual-machine.yaml").read_text())
 
 
 def test_a_gpu_goes_to_containers_or_to_machines_and_never_to_both(cluster, pods):
@@ -37,11 +33,9 @@ def test_a_gpu_goes_to_containers_or_to_machines_and_never_to_both(cluster, pods
         cluster.wait_offering(NODE, 1)
         assert f"{pods.namespace}/machine" in gpus(cluster, NODE)[1]["problem"]
 
-        set_aside("0:vfio")
-        cluster.label(NODE, {WORKLOAD_LABEL: "vm-passthrough"})
-        cluster.create(PODS, LAUNCHER | {"metadata": {"name": "launcher", "namespace": pods.namespace}})
+        printed = Example(pods, "virtual-machine.yaml").type()
         expected = ["PCI_RESOURCE_NVIDIA_COM_TU104GL_TESLA_T4=0000:1a:00.0", "26", "vfio"]
-        assert pods.output("launcher").split() == expected
+        assert printed.split()[-3:] == expected
         assert cluster.allocatable(NODE) == 0
     finally:
         pods.clear()

@@ -102,3 +102,19 @@ def test_from_a_pod_heavy_programs_leave_its_cgroup(root, monkeypatch, systemd):
     machine.run("dracut", heavy=True)
     scoped = [command[-1] for command in ran if "--scope" in command and command[-1] != "true"]
     assert (ran[-1][0], ran[-1][-1], scoped) == ("nsenter", "dracut", ["dracut"] * (systemd == "works"))
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "change"),
+    [
+        ("apt.yaml", "ID=ubuntu", "# lock nvidia-headless-580-server"),
+        ("dnf.yaml", "ID=rhel", "+baseurl=https://mirror.example.com/nvidia/rhel9"),
+        ("runtime.yaml", "ID=debian", '+BinaryName = "/usr/bin/nvidia-container-runtime"'),
+    ],
+)
+def test_each_example_has_a_plan_for_the_system_that_it_names(root, name, system, change):
+    files = {"/etc/os-release": system, "/proc/sys/kernel/osrelease": "5.14.0-503.40.1.el9_5.x86_64"}
+    lay_out(root, files | {"/etc/default/grub": "", "/etc/containerd/config.toml": "version = 2\n"})
+    plan = aliquot("host", "plan", EXAMPLES / name, "--root", root)
+    assert plan.returncode == 0, plan.stderr
+    assert change in plan.stdout
