@@ -108,7 +108,9 @@ def _show(gpu: GPU, outcomes: list[_Outcome]) -> None:
     console.print(table)
     if _is_simulated():
         console.print("\nThe limiter was real and the GPU was not, so this measures no real card.")
-    console.print("\nYour turn: aliquot run --memory 4Gi --compute 25 -- python train.py")
+        console.print("\nYour turn: aliquot sim -- aliquot run --memory 4Gi -- nvidia-smi")
+    else:
+        console.print("\nYour turn: aliquot run --memory 4Gi --compute 25 -- python train.py")
 
 
 def _again_on_a_simulated_gpu(as_json: bool) -> None:
