@@ -5,6 +5,7 @@ from aliquot.core.documents import Document
 from aliquot.core.errors import InputError
 from aliquot.core.node_config import fabric, packages
 from aliquot.core.node_config.items import Package
+from aliquot.core.node_config.objects import read_item_object
 from aliquot.core.node_config.precedence import for_node
 from aliquot.core.node_config.reading import explain
 from tests.node_config import CRI, default_runtime, item, manifest, runtimecfg
@@ -28,6 +29,9 @@ def test_every_placeholder_is_named():
         ({"systemdunits": [{"name": "a", "active": True}, {"name": "a.service"}]}, "listed twice"),
         ({"packages": [{"name": "gcc", "state": "presnt"}]}, "did you mean 'present'"),
         ({"nodeConfigSelector": {"a": "b"}}, "did you mean 'nodeconfigselector'"),
+        *(({key: {"a": "b"}}, "every node") for key in ("selector", "matchLabels", "nodes")),
+        ({"nvidia.com/gpu.present": "true"}, "every node"),
+        ({"nodeconfigselector": None, "gpu": "yes"}, "every node"),
         ({"kernelarguments": [{"param": "a", "value": "$(true)"}]}, "refused"),
         ({"kernelarguments": [{"param": "a", "value": "b\n"}]}, "refused"),
         ({"kernelmodules": [{"name": "../x", "blacklist": True}]}, "refused"),
@@ -102,12 +106,37 @@ def test_a_mismatch_is_found_in_what_would_really_be_installed(planned, installe
         [{"name": "r", "address": "user:hunter2@mirror/rpm"}],
         ["https://user:hunter2@mirror/rpm"],
         [f"https://user:hunter2{'x' * 80}@mirror/rpm"],
+        [f"user:hunter2{'x' * 80}@mirror/rpm"],
+        [{"name": "user:hunter2@mirror/rpm"}],
+        [{"name": "r", "address": "https://mirror", "secretRef": "user:hunter2"}],
+        [{"name": "r", "state": "absent", "address": "https://user:hunter2/x@mirror/rpm"}],
+        [{"name": "r", "state": "absent", "address": "user:hunter2@mirror/rpm"}],
+        [{"name": "r", "address:https://user:hunter2@mirror/rpm": None}],
+        [{"name": "r", "address": "https://mirror", "password:hunter2": None}],
     ],
 )
 def test_errors_hold_no_credentials(repositories):
+    document = Document.of(manifest(repositories=repositories), "items")
     with pytest.raises(InputError) as error:
-        item(repositories=repositories)
-    assert "hunter2" not in str(error.value)
+        explain(document)
+    assert "hunter2" not in f"{error.value} {document.warnings}"
+
+
+def test_check_shows_no_credentials_of_a_registry():
+    registry = {"configs": {"r.example": {"auth": {"password": "hunter2"}}}, "config_path": "/certs"}
+    sections = {CRI: {"registry": registry}, f"{CRI}.registry.headers": {"X-Key": ["hunter2"]}}
+    shown = msgspec.json.encode(explain(Document.of(manifest(runtimecfg=runtimecfg(sections)), "items")))
+    assert b"hunter2" not in shown and b"/certs" in shown
+
+
+@pytest.mark.parametrize("place", ["top", "metadata", "spec"])
+def test_an_item_with_a_stray_selector_is_refused_and_is_no_nodes_source_of_a_driver(place):
+    obj = manifest(packages=[{"name": DRIVER}])
+    obj["metadata"] |= {"uid": "1", "generation": 1, "labels": {"a/b": "c"}}
+    assert read_item_object(obj).item and read_item_object(obj).installs_driver
+    obj.get(place, obj)["selector" if place == "spec" else "nodeconfigselector"] = {"gpu": "yes"}
+    refused = read_item_object(obj)
+    assert "every node" in refused.error and not refused.installs_driver
 
 
 def test_check_shows_no_credentials_and_warns_of_the_default_runtime():
@@ -143,6 +172,50 @@ def test_items_apply_by_priority_and_the_later_one_wins():
 def test_the_later_item_wins_however_each_spells_the_entry(section, early, late, stays):
     first, _ = for_node([item("a", **{section: [early]}), item("b", **{section: [late]})], {})
     assert (len(getattr(first.spec, section)), len(first.warnings)) == ((1, 0) if stays else (0, 1))
+
+
+PIN, URL, SECRET = {"version": "570.1", "setlock": True}, "https://mirror/rpm", {"secretRef": {"name": "s"}}
+
+
+def one_entry(name, section, fields):
+    return item(name, **{section: [{"name": "x", **fields}]})
+
+
+@pytest.mark.parametrize(
+    ("section", "one", "other"),
+    [
+        ("packages", {}, PIN),
+        ("packages", {"version": "570.1"}, PIN | {"version": "3:570.1-1"}),
+        ("repositories", {"address": f"{URL}/"}, {"address": "https://u:p@mirror/rpm", "description": "d"}),
+        ("repositories", {"address": URL}, {"address": URL, **SECRET}),
+        ("systemdunits", {"active": True}, {"active": True, "enabled": False}),
+        ("kernelmodules", {}, {"blacklist": True}),
+    ],
+)
+def test_an_entry_that_says_less_takes_nothing_from_one_that_says_more(section, one, other):
+    for first, second in ((one, other), (other, one)):
+        items = for_node([one_entry("a", section, first), one_entry("b", section, second)], {})
+        for each in items:
+            assert getattr(each.spec, section) == getattr(one_entry("c", section, other).spec, section)
+            assert not any("is left to" in warning for warning in each.warnings)
+
+
+def test_descriptions_never_disagree():
+    items = [one_entry(name, "repositories", {"address": URL, "description": name}) for name in "abc"]
+    settled = for_node(items, {})
+    assert [each.spec.repositories for each in settled] == [items[2].spec.repositories] * 3
+    assert [each.warnings for each in settled] == [each.warnings for each in items]
+
+
+def test_only_what_is_in_dispute_is_lost_and_a_login_never_moves_to_another_server():
+    early, late = for_node(
+        [one_entry("a", "packages", PIN), one_entry("b", "packages", {"version": "9"})], {}
+    )
+    assert (early.spec.packages, late.spec.packages) == ((), (Package("x", "9", setlock=True),))
+    elsewhere = one_entry("b", "repositories", {"address": "https://other/rpm"})
+    early, late = for_node([one_entry("a", "repositories", {"address": URL, **SECRET}), elsewhere], {})
+    assert early.spec.repositories == late.spec.repositories == elsewhere.spec.repositories
+    assert "x is left to b" in early.warnings[-1]
 
 
 @pytest.mark.parametrize(

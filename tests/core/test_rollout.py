@@ -18,9 +18,10 @@ from aliquot.core.upgrades.record import (
     RECORD_ANNOTATION,
     SKIP_LABEL,
     STATE_LABEL,
+    State,
     read_node,
 )
-from aliquot.core.upgrades.rollout import DriverPod, Situation, decide
+from aliquot.core.upgrades.rollout import DriverPod, Move, Situation, decide
 
 
 def merge(target, patch):
@@ -219,6 +220,43 @@ def test_a_pod_that_will_not_go_is_named_and_the_upgrade_resumes_without_it():
     assert model.moves["n0"].state == "upgrade-failed" and "team/trainer" in model.moves["n0"].note
     model.nodes[0].pods = []
     assert model.run("new") == ["new", "new"]
+
+
+def test_so_it_does_if_the_pod_was_in_the_way_of_the_change_itself():
+    model = Model(2)
+    while model.nodes[0].labels.get(STATE_LABEL) != "pod-restart-required":
+        model.run("new", passes=1)
+    model.nodes[0].pods = ["team/exporter is still ending"]
+    assert model.run("new") == ["old", "old"]
+    assert model.nodes[0].states[-2:] == ["pod-restart-required", "upgrade-failed"]
+    assert read_node(model.nodes[0].obj).record.blocked_by == ("team/exporter",)
+    model.nodes[0].pods = []
+    assert model.run("new") == ["new", "new"]
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("step", [each for each in State if each.in_progress] + [State.DONE])
+def test_a_controller_that_dies_at_any_step_and_stays_away_loses_nothing(step, patched):
+    """It dies before its write to the Node, or between that and deleting the driver's pod."""
+    for occasion in itertools.count():
+        model, seen = Model(2, drain={"enable": True}), itertools.count()
+        for _ in range(100):
+            for node in model.nodes:
+                until_drained = node.driver == "old" and "drain-required" not in node.states
+                node.pods = ["team/trainer cannot be evicted"] * until_drained
+            moves = decide([n.situation("new") for n in model.nodes], model.policy, now := next(model.clock))
+            model.clock = itertools.count(now, 10)
+            if moves["n0"].state == step and moves["n0"] != Move(step) and next(seen) == occasion:
+                merge(model.nodes[0].obj, moves["n0"].patch or {} if patched else {})
+                model.nodes[0].states += [step] * patched
+                model.clock = itertools.count(now + 1000, 10)
+            else:
+                model.run("new", passes=1)
+        assert [(n.driver, n.cordoned, n.states[-1]) for n in model.nodes] == [("new", False, State.DONE)] * 2
+        assert model.most_away == 1 and State.FAILED not in model.nodes[0].states
+        if (occasions := next(seen)) <= occasion + 1 or occasion == 2:
+            break
+    assert occasions
 
 
 def test_a_full_drain_follows_only_if_it_is_enabled():

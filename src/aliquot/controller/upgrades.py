@@ -11,7 +11,7 @@ from aliquot.core.errors import InputError
 from aliquot.core.labels import GPU_PRESENT
 from aliquot.core.node_config.objects import selecting
 from aliquot.core.upgrades.driver_container import System, opts_out, read_driver_pod, system_of
-from aliquot.core.upgrades.eviction import drained_pods, gpu_pods
+from aliquot.core.upgrades.eviction import drained_pods, gpu_pods, still_blocking
 from aliquot.core.upgrades.policy import DriverPolicy, UpgradePolicy, read_driver_policy
 from aliquot.core.upgrades.record import POOL_LABEL, Node, State, read_node
 from aliquot.core.upgrades.rollout import Move, Situation, decide
@@ -140,8 +140,11 @@ class Upgrader:
                 ]
             if node.state not in (State.EVICT, State.DRAIN, State.CHANGE, State.FAILED):
                 return []
-            pods = gpu_pods(await draining.residents(client, node.name), withdrawn=node.state == State.CHANGE)
-            if node.state == State.FAILED or not node.unschedulable:
+            residents = await draining.residents(client, node.name)
+            if node.state == State.FAILED:
+                return list(map(str, still_blocking(residents, node.record.blocked_by)))
+            pods = gpu_pods(residents, withdrawn=node.state == State.CHANGE)
+            if not node.unschedulable:
                 return list(map(str, pods))
             held = node.state == State.CHANGE and node.setup and node.setup.holders
             if not (policy.drain.enable and (node.state == State.DRAIN or held)):

@@ -1,21 +1,66 @@
 """Keeping credentials out of everything that is shown."""
 
 import re
-from collections.abc import Iterable
+import tomllib
+from collections.abc import Iterable, Iterator
+from typing import Any
 from urllib.parse import quote
 
 HIDDEN = "***"
 
 # The second form is an address that a message has cut short before its @.
 _IN_ADDRESS = re.compile(r"(?<=://)(\S*@|[^\s/]*\.\.\.(?='))")
-_IN_SETTING = re.compile(r"(?im)^([-+ ]?\s*(?:password|username|auth|identitytoken)\s*=\s*).+$")
+_WITHOUT_SCHEME = re.compile(r"""(?<![^\s'"])[\w.%+-]+:(?!//)[^\s'"]*@(?!sha256:)""")
 _IN_NETRC = re.compile(r"(?m)^([-+ ]?machine \S+ login ).+$")
+_SECRET_WORD = r"(?i:passw|secret|token|authorization|credential|username|\bauths?\b|\bheaders?\b)"
+_SECRET_SETTING = re.compile(rf"{_SECRET_WORD}[^=\s]{{0,200}}\s*=[ \t]*")
+_ANY_SETTING = re.compile(r"=[ \t]*")
+_TABLE = re.compile(r"\s*\[[^=]*\]\s*(#|$)")
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without the given secrets, nor what looks like one in an address or a config file."""
-    text = _IN_ADDRESS.sub(f"{HIDDEN}@", text)
-    text = _IN_NETRC.sub(rf"\1{HIDDEN}", _IN_SETTING.sub(rf"\1{HIDDEN}", text))
+    """`text` without the given secrets, nor what looks like one in an address or a netrc file."""
+    text = _WITHOUT_SCHEME.sub(f"{HIDDEN}@", _IN_ADDRESS.sub(f"{HIDDEN}@", text))
+    text = _IN_NETRC.sub(rf"\1{HIDDEN}", text)
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, HIDDEN).replace(quote(secret, safe=""), HIDDEN)
     return text
+
+
+def redact_config(text: str) -> Iterator[str]:
+    """The lines of a TOML or INI file. It takes all of it, since a diff may not show which table it is in."""
+    in_secret_table, unfinished = False, ""
+    for line in text.splitlines():
+        if unfinished:
+            unfinished = _if_unfinished(f"{unfinished}\n{line}")
+        elif _TABLE.match(line):
+            in_secret_table = re.search(_SECRET_WORD, line) is not None
+            yield line
+        elif setting := (_ANY_SETTING if in_secret_table else _SECRET_SETTING).search(line):
+            if not line.lstrip().startswith("#"):
+                unfinished = _if_unfinished(line.partition("=")[2].lstrip())
+            yield f"{line[: setting.end()]}{HIDDEN}"
+        else:
+            yield line
+
+
+def redact_value(name: str, value: Any) -> Any:
+    """The value of the runtime's setting `name`, which includes its table."""
+    if re.search(_SECRET_WORD, name):
+        return HIDDEN
+    if isinstance(value, dict):
+        return {key: redact_value(key, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [redact_value(name, inner) for inner in value]
+    return redact("\n".join(redact_config(value))) if isinstance(value, str) else value
+
+
+def _if_unfinished(value: str) -> str:
+    """`value` if it goes on in the next line, and otherwise nothing."""
+    if not value.startswith(("[", "{", '"""', "'''")):
+        return ""
+    try:
+        tomllib.loads(f"value = {value}")
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return value
+    return ""

@@ -13,6 +13,7 @@ from aliquot.core.node_config import packages
 from aliquot.core.node_config.items import Item, selects
 from aliquot.core.node_config.reading import read_item
 from aliquot.core.node_config.reports import ItemOutcome, ItemState, NodeSetup
+from aliquot.core.node_config.stray_keys import stray_selector
 
 MOST_NODES_LISTED = 100
 _MOST_WARNINGS = 20
@@ -58,7 +59,9 @@ def read_item_object(obj: dict[str, Any]) -> ItemObject:
     metadata, spec = obj["metadata"], obj.get("spec") or {}
     states = {}
     with suppress(TypeError, KeyError):
-        states = {package["name"]: package.get("state", "present") for package in spec["packages"]}
+        # If we cannot tell whom it means, it must not count as the driver's source on every node.
+        listed = () if stray_selector(obj) else spec["packages"]
+        states = {package["name"]: package.get("state", "present") for package in listed}
     known = metadata["name"], metadata["uid"], metadata["generation"], spec.get("nodeconfigselector") or {}
     try:
         return ItemObject(*known, states, read_item(Document.of(obj, metadata["name"])))

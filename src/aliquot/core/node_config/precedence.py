@@ -1,21 +1,22 @@
 """Which items apply to a node, and who wins where two of them disagree."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from aliquot.core.node_config.entries import combine, differ
 from aliquot.core.node_config.items import (
     NAMED_LISTS,
     Entry,
     Item,
-    KernelArgument,
-    KernelModule,
+    Package,
+    Repository,
     RuntimeConfig,
     RuntimeParameter,
     RuntimeSection,
-    SystemdUnit,
     selects,
 )
 from aliquot.core.node_config.runtime_settings import Key, Settings, as_version_2, parse_path, settings_of
@@ -24,25 +25,15 @@ from aliquot.core.node_config.runtime_settings import Key, Settings, as_version_
 def for_node(items: Iterable[Item], labels: Mapping[str, str]) -> list[Item]:
     """The items that select a node, in the order in which they apply.
 
-    Where two disagree the later one wins, and the earlier loses that entry: otherwise each would undo
-    the other on every run.
+    Entries about the same thing are combined. Where two disagree the later one wins, and the earlier loses
+    that entry: otherwise each would undo the other on every run.
     """
     selected = [item for item in items if selects(item.spec.nodeconfigselector, labels)]
     selected.sort(key=lambda item: (item.spec.priority, item.name))
-    for index in range(len(selected)):
-        for later in selected[index + 1 :]:
-            selected[index] = _yield_to(selected[index], later)
+    for first, second in itertools.combinations(range(len(selected)), 2):
+        earlier, selected[second] = _share_entries(selected[first], selected[second])
+        selected[first] = _yield_settings(earlier, selected[second])
     return selected
-
-
-def disagree(one: Entry, other: Entry) -> bool:
-    """Whether two entries of one list ask different things of the same thing, however each spells it."""
-    if isinstance(one, KernelArgument) and isinstance(other, KernelArgument):
-        present, absent = (one, other) if one.exist else (other, one)
-        same = one.param == other.param and absent.value in ("", present.value)
-        return same and one.exist != other.exist
-    one, other = _spelt_plainly(one), _spelt_plainly(other)
-    return one.name == other.name and one != other
 
 
 def overruled(key: Key, value: Any, later: Settings) -> bool:
@@ -53,21 +44,42 @@ def overruled(key: Key, value: Any, later: Settings) -> bool:
     )
 
 
-def _spelt_plainly(entry: Entry) -> Entry:
-    if isinstance(entry, SystemdUnit):
-        return msgspec.structs.replace(entry, name=entry.name.removesuffix(".service"))
-    if isinstance(entry, KernelModule):
-        return msgspec.structs.replace(entry, name=entry.name.replace("-", "_"))
-    return entry
-
-
-def _yield_to(item: Item, later: Item) -> Item:
+def _share_entries(item: Item, later: Item) -> tuple[Item, Item]:
     lost = []
-    kept: dict[str, Any] = {}
+    own: dict[str, list[Entry]] = {section: [] for section in NAMED_LISTS}
+    theirs: dict[str, list[Entry]] = {section: list(getattr(later.spec, section)) for section in NAMED_LISTS}
+    known = {each.name for each in item.spec.repositories}
+    brings_repository = any(each.name not in known for each in later.spec.repositories)
     for section in NAMED_LISTS:
-        entries, theirs = getattr(item.spec, section), getattr(later.spec, section)
-        kept[section] = tuple(each for each in entries if not any(disagree(each, other) for other in theirs))
-        lost += [entry.name for entry in entries if entry not in kept[section]]
+        for entry in getattr(item.spec, section):
+            index = next((i for i, other in enumerate(theirs[section]) if differ(entry, other)), None)
+            if index is None:
+                own[section].append(entry)
+                continue
+            combined, disagree = combine(entry, theirs[section][index])
+            theirs[section][index] = combined
+            lost += [entry.name] if disagree else []
+            if isinstance(entry, Package) and brings_repository and not disagree:
+                # The later item's version may be out of reach until then.
+                own[section].append(entry)
+            elif not disagree or _both_needed(entry, combined):
+                own[section].append(combined)
+    return _with(item, own, lost, later), _with(later, theirs, [], later)
+
+
+def _both_needed(one: Entry, other: Entry) -> bool:
+    """An item's packages need a repository before a later item brings its own of that name."""
+    return all(isinstance(each, Repository) and each.state == "present" for each in (one, other))
+
+
+def _with(item: Item, sections: Mapping[str, Any], lost: list[str], winner: Item) -> Item:
+    values = {name: tuple(each) if isinstance(each, list) else each for name, each in sections.items()}
+    notes = tuple(f"{name} is left to {winner.name}, which comes later and differs" for name in lost)
+    return replace(item, spec=msgspec.structs.replace(item.spec, **values), warnings=item.warnings + notes)
+
+
+def _yield_settings(item: Item, later: Item) -> Item:
+    lost = []
     settings = settings_of(later.spec.runtimecfg)
 
     def standing(table: Key, values: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -85,6 +97,4 @@ def _yield_to(item: Item, later: Item) -> Item:
     for own in item.spec.runtimecfg.config_sections:
         params = standing(parse_path(own.path), ((param.key, param.value) for param in own.params))
         sections.append(RuntimeSection(own.path, tuple(RuntimeParameter(*each) for each in params)))
-    spec = msgspec.structs.replace(item.spec, runtimecfg=RuntimeConfig(tuple(sections)), **kept)
-    notes = tuple(f"{name} is left to {later.name}, which comes later and differs" for name in lost)
-    return replace(item, spec=spec, warnings=item.warnings + notes)
+    return _with(item, {"runtimecfg": RuntimeConfig(tuple(sections))}, lost, later)

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
+from msgspec.structs import replace
 
 from aliquot.core.documents import Document, Location, Meaning
 from aliquot.core.errors import InputError
-from aliquot.core.node_config import fabric
-from aliquot.core.node_config.credentials import redact
-from aliquot.core.node_config.items import NAMED_LISTS, Item, Repository, Spec
-from aliquot.core.node_config.precedence import disagree
+from aliquot.core.node_config import fabric, stray_keys
+from aliquot.core.node_config.credentials import redact, redact_value
+from aliquot.core.node_config.entries import differ
+from aliquot.core.node_config.items import NAMED_LISTS, Item, Repository, RuntimeConfig, RuntimeSection, Spec
 from aliquot.core.node_config.runtime_settings import (
     OPEN_DEFAULT_RUNTIME,
     makes_nvidia_default,
@@ -25,6 +25,8 @@ from aliquot.core.node_config.runtime_settings import (
 )
 
 _PLACEHOLDER = re.compile(r"<[^<>\n]{1,60}>|\$\{\w+\}|\{\{[^{}\n]{1,60}\}\}")
+# Cut short or malformed, a text's secret part cannot be told, so none of it is quoted.
+_MISPLACED_ADDRESS = re.compile(r"""(spec\.repositories\S*: expected .*?), not (['"]).*\2""")
 _SYNTAX = {
     # A trailing '-' would tell apt-get to remove the package.
     ("packages", "name"): (r"[A-Za-z0-9]([\w.+-]*[\w+])?", "letters, digits and . + _ -"),
@@ -41,9 +43,12 @@ _SYNTAX = {
 def read_item(document: Document) -> Item:
     """Raises for a mistake. No message holds a credential."""
     try:
-        return _read(document)
+        spec = _read(document)
     except InputError as error:
-        raise InputError(redact(str(error))) from None
+        raise InputError(redact(_MISPLACED_ADDRESS.sub(r"\1", str(error)))) from None
+    finally:
+        document.warnings[:] = map(redact, document.warnings)
+    return Item(document.name or "", spec, tuple(document.warnings))
 
 
 def explain(document: Document) -> Meaning:
@@ -76,26 +81,39 @@ def explain(document: Document) -> Meaning:
     if makes_nvidia_default(settings):
         document.warn(("spec", "runtimecfg"), OPEN_DEFAULT_RUNTIME)
     summary += [f"Runtime setting {'.'.join(key[2:] or key)}" for key in settings]
-    shown = tuple(msgspec.structs.replace(each, address=each.url) for each in spec.repositories)
-    return Meaning(summary, msgspec.structs.replace(spec, repositories=shown))
+    return Meaning(summary, _without_credentials(spec))
 
 
-def _read(document: Document) -> Item:
+def _without_credentials(spec: Spec) -> Spec:
+    repositories = (replace(r, address=r.url, description=redact(r.description)) for r in spec.repositories)
+    sections = (
+        RuntimeSection(
+            each.path,
+            tuple(replace(p, value=redact_value(f"{each.path}.{p.key}", p.value)) for p in each.params),
+        )
+        for each in spec.runtimecfg.config_sections
+    )
+    return replace(spec, repositories=tuple(repositories), runtimecfg=RuntimeConfig(tuple(sections)))
+
+
+def _read(document: Document) -> Spec:
     if not document.name or not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", document.name):
         raise document.error(("metadata", "name"), "needs a name of lower-case letters, digits, - and .")
     if not isinstance(written := document.value.get("spec"), dict):
         raise document.error(("spec",), "this item has no spec: add one, or check its indentation")
+    stray_keys.check_colons(document, written, ("spec",))
     _check_placeholders(document, written)
     spec = document.decode(Spec, ("spec",), unknown="refuse-typos")
+    stray_keys.check_selector(document)
     _check_entries(document, spec)
     for index, repository in enumerate(spec.repositories):
-        if repository.state == "present":
+        if repository.state == "present" or repository.address:
             _check_repository(document, ("spec", "repositories", index), repository)
     _check_runtime(document, spec)
     versions = {package.name: package.version for package in spec.packages if package.state == "present"}
     if problem := fabric.mismatch(versions):
         raise document.error(("spec", "packages"), problem)
-    return Item(document.name, spec, tuple(document.warnings))
+    return spec
 
 
 def _texts(value: Any, at: Location) -> Iterator[tuple[Location, str]]:
@@ -125,7 +143,7 @@ def _check_entries(document: Document, spec: Spec) -> None:
     for section in NAMED_LISTS:
         entries = getattr(spec, section)
         for index, entry in enumerate(entries):
-            if any(disagree(earlier, entry) for earlier in entries[:index]):
+            if any(differ(earlier, entry) for earlier in entries[:index]):
                 raise document.error(("spec", section, index), f"{entry.name} is listed twice: keep one")
     for index, module in enumerate(spec.kernelmodules):
         if module.autoload and module.blacklist:
@@ -155,7 +173,7 @@ def _check_repository(document: Document, at: Location, repository: Repository) 
     for name, begin in (("cacert", "CERTIFICATE"), ("gpgkey", "PGP PUBLIC KEY BLOCK")):
         if (text := getattr(repository, name)) and f"-----BEGIN {begin}-----" not in text:
             raise document.error((*at, name), f"give the text itself, from -----BEGIN {begin}-----")
-    if repository.gpgcheck is None and not repository.gpgkey:
+    if repository.state == "present" and repository.gpgcheck is None and not repository.gpgkey:
         document.warn(at, "signatures are not checked: give the repository's gpgkey")
 
 

@@ -109,7 +109,7 @@ def default_runtime(settings: Settings) -> tuple[str | None, str | None]:
         return name, translated.get(cri_key("containerd", "runtimes", str(name), "options", "BinaryName"))
     if name := settings.get(("crio", "runtime", "default_runtime")):
         return name, settings.get(("crio", "runtime", "runtimes", str(name), "runtime_path"))
-    return None, None
+    return None, translated.get(cri_key("containerd", "runtimes", "runc", "options", "BinaryName"))
 
 
 def makes_nvidia_default(settings: Settings) -> bool:

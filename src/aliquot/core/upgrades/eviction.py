@@ -69,6 +69,13 @@ def gpu_pods(residents: Iterable[Resident], *, withdrawn: bool) -> list[Resident
     return [each for each in residents if each.uses_gpus and (withdrawn or each.owner_kind != "DaemonSet")]
 
 
+def still_blocking(residents: Iterable[Resident], blocked_by: Container[str]) -> list[Resident]:
+    """On a failed node. Its GPUs are on offer again, so a DaemonSet's new pod is no sign of trouble."""
+    residents = list(residents)
+    evictable = gpu_pods(residents, withdrawn=False)
+    return [each for each in residents if each in evictable or str(each) in blocked_by]
+
+
 def drained_pods(residents: Iterable[Resident]) -> list[Resident]:
     """What a full drain removes."""
     return [

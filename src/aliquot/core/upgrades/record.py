@@ -51,6 +51,8 @@ class Record(Model, frozen=True, kw_only=True):
     target: str = ""
     """A digest of what the node was to get. Once that differs, a failed node is tried again."""
     failed_in: State = State.NONE
+    blocked_by: tuple[str, ...] = ()
+    """The pods for which it failed, each as `namespace/name`. Once they have gone it is tried again."""
 
 
 BLANK = Record(version=1)

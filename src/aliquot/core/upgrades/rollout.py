@@ -24,6 +24,7 @@ from aliquot.core.upgrades.record import (
 
 CHANGE_SECONDS = 3600
 VALIDATION_SECONDS = 600
+_MOST_PODS = 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Situation:
     """The driver DaemonSet that it should have. Empty for none."""
     digest: str = ""
     blockers: Sequence[str] = ()
-    """The pods that the present step waits for, each with the reason."""
+    """The pods that the present step waits for, each as its name, a space and the reason."""
 
     @property
     def record(self) -> Record:
@@ -197,7 +198,8 @@ class _Step:
         record = replace(each.record, note=note)
         if state != node.state and not record.by_hand:
             failed_in = node.state if state == State.FAILED else State.NONE
-            record = replace(record, since=self.now, target=each.target, failed_in=failed_in)
+            pods = tuple(blocker.split()[0] for blocker in each.blockers[:_MOST_PODS]) if failed_in else ()
+            record = replace(record, since=self.now, target=each.target, failed_in=failed_in, blocked_by=pods)
         cordon = True if state.in_progress else None
         if state in (State.DONE, State.NONE) and not record.by_hand:
             record, cordon = replace(BLANK, cordoned=record.cordoned), False
@@ -269,7 +271,8 @@ class _Step:
         each = self.situation
         if not each.needs_change and each.not_working() is None:
             return self.to(State.DONE)
-        pods_have_gone = each.record.failed_in in (State.EVICT, State.DRAIN) and not each.blockers
+        for_pods = bool(each.record.blocked_by) or each.record.failed_in in (State.EVICT, State.DRAIN)
+        pods_have_gone = for_pods and not each.blockers
         worth_a_try = each.needs_change and (each.target != each.record.target or pods_have_gone)
         if worth_a_try and not reason_to_wait:
             return self.to(State.CORDON)
