@@ -23,7 +23,9 @@ class StandIn:
     """Its files. By default there is one, which holds the version."""
     needs: str = ""
     """`name` or `name = version`."""
+    replaces: str = ""
     after_install: str = ""
+    """In the shell's language for apt, and in Lua for dnf."""
 
 
 def run(*command, **options):
@@ -57,6 +59,7 @@ def apt_repository(folder, packages, signer=None):
             "Architecture": "all",
             "Maintainer": "Aliquot's tests",
             "Depends": f"{name} (= {version}-1)" if version else name,
+            **dict.fromkeys(("Conflicts", "Replaces"), package.replaces),
             "Description": "A stand-in",
         }
         lay_out(stage, {"DEBIAN/control": "".join(f"{k}: {v}\n" for k, v in fields.items() if v)})
@@ -85,8 +88,10 @@ def dnf_repository(folder, packages, signer=None):
             "Summary: A stand-in",
             "AutoReqProv: no",
             *[f"Requires: {package.needs}"] * bool(package.needs),
+            *[f"Obsoletes: {package.replaces}"] * bool(package.replaces),
         ]
         lines += ["%description", "%install", f"cp -a {stage}/. %{{buildroot}}", "%files", *files]
+        lines += ["%post -p <lua>", package.after_install] * bool(package.after_install)
         specs.append(stage.with_name(f"{stage.name}.spec"))
         specs[-1].write_text("\n".join(lines) + "\n")
     macros = {"_topdir": scratch, "_rpmdir": folder, "__os_install_post": "%{nil}", "_build_id_links": "none"}

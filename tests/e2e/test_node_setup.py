@@ -358,6 +358,30 @@ def test_an_item_takes_over_from_the_driver_container_except_on_a_skipped_node(c
     assert [pod["spec"]["nodeName"] for pod in driver_pods] == ["node-2"]
 
 
+def test_a_node_with_a_driver_of_its_own_gets_no_driver_container(cluster):
+    cluster.delete(NODE_CONFIG_ITEMS, "driver")
+    # No item asks anything of node-2 any more. Once it says so, the controller has judged both without one.
+    wait_for(lambda: cluster.labels("node-2")[STATE_LABEL] == "upgrade-done", "a decision")
+    assert [POOL_LABEL in cluster.labels(node) for node in BOTH] == [False, True]
+    assert serving_versions(cluster) == {"node-1": OLD, "node-2": NEW}
+
+
+def test_the_chart_switches_items_and_the_change_of_cdi_off(cluster):
+    cluster.dev("chart", "--reuse-values", "--set=nodeSetup.items=false,nodeSetup.turnCDIOn=false")
+    for pod in cluster.our_pods("agent"):
+        cluster.delete(PODS, pod["metadata"]["name"], cluster.namespace)
+    cluster.kubectl("rollout", "status", "--namespace", cluster.namespace, "daemonset/aliquot-agent")
+    cluster.create(NODE_CONFIG_ITEMS, manifest("off", kernelmodules=[{"name": "off", "blacklist": True}]))
+    cluster.on("node-1", "sed", "-i", "s/enable_cdi = true/enable_cdi = false/", CONFIG)
+    cluster.kill("containerd", "node-1")
+    wait_for(lambda: "items are switched off" in item_status(cluster, "off")["message"], "the status")
+    wait_for(lambda: "CDI is off" in cluster.gpu_node("node-1")["summary"], "CDI to be missed")
+    # A drain ends only once the agent has made a whole pass over the node's set-up.
+    assert json.loads(aliquot_node(cluster, "drain", "node-1", "--json").stdout)["ok"]
+    assert "enable_cdi = false" in cluster.on("node-1", "cat", CONFIG)
+    assert cluster.on("node-1", "test", "-e", "/etc/modprobe.d/aliquot-off.conf", check=False).returncode == 1
+
+
 def test_only_cluster_admins_may_write_items(cluster):
     role = {"apiGroups": ["node.shturval.tech"], "resources": ["*"], "verbs": ["*"]}
     roles = Kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles")

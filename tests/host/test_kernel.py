@@ -19,8 +19,9 @@ def apply(machine, **spec):
 
 def boot_line(machine):
     """As grub-mkconfig finds it: by running the file."""
-    script = '. "$0"; echo $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT'
-    return subprocess.check_output(["sh", "-c", script, machine.path(GRUB)], text=True).strip()
+    script = 'for file; do . "$file"; done; echo $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT'
+    files = [machine.path(GRUB), *sorted(machine.path(f"{GRUB}.d").glob("*.cfg"))]
+    return subprocess.check_output(["sh", "-c", script, "sh", *files], text=True).strip()
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,19 @@ def boot_line(machine):
         ('GRUB_CMDLINE_LINUX="splash=\\"a b\\" os=\\"no splash\\""\n', 'os="no splash" iommu=pt'),
         ('GRUB_CMDLINE_LINUX="$(echo "a b")"\n', "a b iommu=pt"),
         ('GRUB_CMDLINE_LINUX="iommu=off splashy"\n', "iommu=off splashy iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="a"\nif false; then\n  GRUB_CMDLINE_LINUX="b"\nfi\n', "a iommu=pt"),
+        ('if false; then\n  GRUB_CMDLINE_LINUX="iommu=pt"\nfi\n', "iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="iommu=pt"\ntrue && GRUB_CMDLINE_LINUX="b splash"\n', "b iommu=pt"),
+        ('false &&\nGRUB_CMDLINE_LINUX="b"\n', "iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="a"\ncase x in\n x) GRUB_CMDLINE_LINUX="b";;\nesac\n', "b iommu=pt"),
+        ('unused() {\n GRUB_CMDLINE_LINUX="b"\n}\n', "iommu=pt"),
+        ("# if it's so\nX=1; GRUB_CMDLINE_LINUX='a splash'\n", "a iommu=pt"),
+        ('GRUB_CMDLINE_LINUX="a"\nunset GRUB_CMDLINE_LINUX\n', "iommu=pt"),
+        (
+            'GRUB_CMDLINE_LINUX_DEFAULT="iommu=pt"\nGRUB_CMDLINE_LINUX_DEFAULT="$GRUB_CMDLINE_LINUX q"\n',
+            "iommu=pt q",
+        ),
+        ('GRUB_CMDLINE_LINUX="a -- single"\n', "iommu=pt a -- single"),
     ],
 )
 def test_arguments_are_added_and_removed(tree, text, line):
@@ -52,6 +66,36 @@ def test_arguments_are_added_and_removed(tree, text, line):
     assert not apply(tree, kernelarguments=arguments).changes
     Setup(tree).revert(["gpu"])
     assert snapshot(tree.root) == before
+
+
+@pytest.mark.parametrize(
+    ("drop_in", "line"),
+    [
+        ('GRUB_CMDLINE_LINUX="console=tty1 splash"', "console=tty1 iommu=pt"),
+        ('GRUB_CMDLINE_LINUX_DEFAULT="console=tty1"', "ro iommu=pt console=tty1"),
+        ('GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX splash a"', "ro a iommu=pt"),
+    ],
+)
+def test_the_drop_ins_that_run_after_the_defaults_count(tree, drop_in, line):
+    defaults = 'GRUB_CMDLINE_LINUX="ro"\nGRUB_CMDLINE_LINUX_DEFAULT="iommu=pt"\n'
+    lay_out(
+        tree.root, {GRUB: defaults, f"{GRUB}.d/50-cloud.cfg": drop_in, f"{GRUB}.d/60.cfg": "GRUB_TIMEOUT=0"}
+    )
+    before = snapshot(tree.root)
+    arguments = [{"param": "iommu", "value": "pt"}, {"param": "splash", "exist": False}]
+    apply(tree, kernelarguments=arguments)
+    assert boot_line(tree) == line
+    assert not apply(tree, kernelarguments=arguments).changes
+    Setup(tree).revert(["gpu"])
+    assert snapshot(tree.root) == before
+
+
+@pytest.mark.parametrize(
+    "text", ['MORE="splash"\nGRUB_CMDLINE_LINUX="$MORE"', 'GRUB_CMDLINE_LINUX="${A:+$A }splash"']
+)
+def test_an_argument_that_we_cannot_remove_is_a_failure(tree, text):
+    lay_out(tree.root, {GRUB: text})
+    assert "by hand" in apply(tree, kernelarguments=[{"param": "splash", "exist": False}]).message
 
 
 def test_a_removed_argument_comes_back_with_its_quotes_in_a_file_that_was_edited_since(tree):

@@ -53,7 +53,10 @@ def served(tmp_path_factory, signer):
     lay_out(folder / "fabric", {"/usr/lib/systemd/system/nvidia-fabricmanager.service": UNIT})
     lay_out(folder / "toolkit", {"/usr/bin/nvidia-container-runtime": ""})
     lay_out(folder / "crun", {"/usr/bin/crun": ""})
+    lay_out(folder / "runc", {"/usr/sbin/runc": ""})
     packages = [
+        StandIn("runc", "1.0", tree=folder / "runc"),
+        StandIn("successor", "1.0", replaces="crun"),
         StandIn("tool", "1.0"),
         StandIn("tool", "1.18.0~rc.4"),
         StandIn("tool-plugin", "1.0", needs="tool"),
@@ -77,11 +80,16 @@ def served(tmp_path_factory, signer):
     red_hat = [StandIn(name, "1.0") for name in ("gcc", "make")]
     red_hat += [StandIn(f"kernel-lt-{part}", KERNEL) for part in ("devel", "headers")]
     red_hat += [StandIn(name, OLD) for name in ("dkms-nvidia", "nvidia-driver-cuda", "nvidia-modprobe")]
+    wait = 'io.open("/started", "w"):close() while posix.access("/wait") do posix.sleep(1) end'
+    red_hat += [
+        StandIn("slow", "0.9"),
+        StandIn("slow", "1.0", after_install=f'{wait} io.open("/done", "w"):close()'),
+    ]
     stand_ins.dnf_repository(folder / "dnf", [*packages, *red_hat], signer)
     slow = StandIn(
         "slow", "1.0", after_install="echo >/started; while [ -e /wait ]; do sleep 1; done; echo >/done"
     )
-    stand_ins.apt_repository(folder / "apt", [*packages, slow], signer)
+    stand_ins.apt_repository(folder / "apt", [*packages, StandIn("slow", "0.9"), slow], signer)
     return folder
 
 

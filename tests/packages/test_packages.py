@@ -181,12 +181,14 @@ def test_a_unit_from_a_package_is_enabled_and_a_second_run_changes_nothing(node)
     assert not link.is_symlink() and not node.has() and not list(node.root.glob("etc/**/aliquot*"))
 
 
-@pytest.mark.parametrize("node", ["apt"], indirect=True)
-def test_killed_inside_dpkg_the_next_run_finishes(node):
+def test_killed_inside_dpkg_or_rpm_the_next_run_finishes(node):
     lay_out(node.root, {"/wait": "", "/bin/.keep": ""})
     for program in ("sh", "sleep"):
         shutil.copy(shutil.which("busybox"), node.root / "bin" / program)
-    wanted = manifest(repositories=[node.repository], packages=[{"name": "slow"}, {"name": "tool"}])
+    node.came_with({"name": "slow", "version": "0.9"})
+    wanted = manifest(
+        repositories=[node.repository], packages=[{"name": "slow", "version": "1.0"}, {"name": "tool"}]
+    )
     with subprocess.Popen(host_command("apply", node.root, wanted), start_new_session=True) as first:
         while not (node.root / "started").exists():
             assert first.poll() is None
@@ -197,4 +199,8 @@ def test_killed_inside_dpkg_the_next_run_finishes(node):
     result = aliquot_host("apply", node.root, wanted)
     assert result.returncode == 0, result.stderr
     assert (node.root / "done").exists()
-    assert not stand_ins.run("dpkg", f"--admindir={node.root}/var/lib/dpkg", "--audit")
+    assert node.has() == {"slow": "1.0", "tool": "1.18.0~rc.4"}
+    if node.family == "apt":
+        assert not stand_ins.run("dpkg", f"--admindir={node.root}/var/lib/dpkg", "--audit")
+    else:
+        assert stand_ins.run("rpm", "--root", node.root, "-q", "--qf", "%{VERSION} ", "slow") == "1.0 "

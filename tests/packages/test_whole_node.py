@@ -70,7 +70,7 @@ def test_drivers_fabric_and_runtime_in_one_file(node):
 
     result = aliquot_host("revert", root, items[0])
     assert result.returncode == 1 and "will not remove nvidia-container-toolkit" in result.stderr
-    assert "nvidia-container-toolkit" in node.has()
+    assert "nvidia-container-toolkit" in node.has() and "nouveau" in (root / GRUB).read_text()
     result = aliquot_host("revert", root, *items)
     assert result.returncode == 0, result.stderr
     assert {name: (root / name).read_text() for name in FILES} == FILES

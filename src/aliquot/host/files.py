@@ -2,11 +2,12 @@
 
 import difflib
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from aliquot.core.node_config.runtime_settings import Key, Settings
+from aliquot.core.node_config.credentials import redact_config
+from aliquot.core.node_config.runtime_settings import Settings
 from aliquot.host.journal import FileRecord
 from aliquot.host.work import Step, Work
 
@@ -20,8 +21,8 @@ class Form(Protocol):
     def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
         """`text` with the `own` settings. `others` are those that other items have made in it."""
 
-    def undo(self, text: str, original: str | None, keys: Iterable[Key]) -> str | None:
-        """`text` with these keys as they are in `original`, and all else untouched."""
+    def undo(self, text: str, original: str | None, made: Settings) -> str | None:
+        """`text` with these settings as in `original`. One changed since stays, like all else."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class WholeFile:
     def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
         return self.text if own else text
 
-    def undo(self, text: str, original: str | None, keys: Iterable[Key]) -> str | None:
-        return original if list(keys) else text
+    def undo(self, text: str, original: str | None, made: Settings) -> str | None:
+        return original if made else text
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class FileChange:
     @property
     def diff(self) -> str:
         names = [self.path if text is not None else "/dev/null" for text in (self.before, self.after)]
-        before, after = ((text or "").splitlines() for text in (self.before, self.after))
+        before, after = (list(redact_config(text or "")) for text in (self.before, self.after))
         diff = "\n".join(difflib.unified_diff(before, after, names[0], names[1], lineterm=""))
         return diff.encode(errors="replace").decode()
 
@@ -69,6 +70,14 @@ class FileChange:
         if self.record is None:
             journal.files.pop(self.path, None)
             work.save()
+
+    def assume(self, work: Work) -> None:
+        """While checking ahead, so that later items are judged by what this one will leave."""
+        work.machine.assumed[self.path] = self.after
+        if self.record is None:
+            work.journal.files.pop(self.path, None)
+        else:
+            work.journal.files[self.path] = self.record
 
     def step(self, work: Work, first: Callable[[], None] = lambda: None) -> Step:
         """`first` runs before the text changes, to note in the journal what must follow."""
@@ -112,14 +121,18 @@ def _change(work: Work, area: str, path: str, own: Settings, form: Form) -> File
     original = record.original if record else current
     if record and current is not None and digest(current) not in record.digests:
         # Someone else has edited the file. Their edit belongs to what a revert brings back.
-        original = form.undo(current, original, [key for each in by_item.values() for key in each])
+        original = current
+        for made in by_item.values():
+            original = form.undo(original or "", record.original, made)
     previous = by_item.pop(work.item.name, {})
     others = {key: value for settings in by_item.values() for key, value in settings.items()}
     if not own and not others:
         return FileChange(path, current, original, form.mode, None)
 
     dropped = [key for key in previous if key not in own]
-    text = current and form.undo(current, original, [key for key in dropped if key not in others])
+    text = current and form.undo(
+        current, original, {key: previous[key] for key in dropped if key not in others}
+    )
     handed_back = {key: others[key] for key in dropped if key in others and key}
     text = form.edit(text, own | handed_back, others)
     if text == current and (record is None or own == previous):

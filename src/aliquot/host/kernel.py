@@ -1,12 +1,13 @@
 """Kernel arguments and modules, through the distribution's boot tools."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 from aliquot.core.node_config.runtime_settings import Settings
 from aliquot.host import grub
 from aliquot.host.files import FileChange, WholeFile, file_changes, whole_file_changes
-from aliquot.host.grub import GRUB_DEFAULTS, GrubDefaults
+from aliquot.host.grub import GrubDefaults
 from aliquot.host.machine import HostError, Machine
 from aliquot.host.work import Step, Work
 
@@ -17,9 +18,8 @@ HEADER = "# Written by Aliquot, which undoes edits to this file.\n"
 def argument_steps(work: Work) -> list[Step]:
     machine, arguments = work.machine, work.spec.kernelarguments
     settings: Settings = {(argument.name,): argument.exist for argument in arguments}
-    changes = file_changes(
-        work, "grub", {GRUB_DEFAULTS: settings} if settings else {}, lambda _: GrubDefaults()
-    )
+    scripts = grub.scripts(machine)
+    changes = file_changes(work, "grub", grub.place(scripts, settings), partial(GrubDefaults.among, scripts))
     if machine.live:
         running = (machine.read("/proc/cmdline") or "").split()
         for argument in arguments:
@@ -28,8 +28,9 @@ def argument_steps(work: Work) -> list[Step]:
                     f"to boot {'with' if argument.exist else 'without'} {argument.name}"
                 )
     altered: set[str] = set()
-    for change in changes:
-        altered |= {*grub.arguments(change.before or "")} ^ {*grub.arguments(change.after or "")}
+    for change, effective in itertools.product(changes, (False, True)):
+        before, after = (grub.arguments(text or "", effective) for text in (change.before, change.after))
+        altered |= {*before} ^ {*after}
     names = sorted({word.partition("=")[0] for word in altered if not word.startswith("$")})
     steps = [change.step(work, partial(work.begin, BOOT_ENTRIES, *names)) for change in changes]
     return steps + _follow_up(work, BOOT_ENTRIES, changes, ("grubby", "update-grub"), _update_boot_entries)
@@ -105,7 +106,7 @@ def _update_boot_entries(work: Work, tool: str) -> None:
         return
     # grubby replaces arguments by name, so it gets every value that a name should have.
     names = work.pending(BOOT_ENTRIES) or []
-    defaults = grub.arguments(work.machine.read(GRUB_DEFAULTS) or "")
+    defaults = dict.fromkeys(grub.arguments("\n".join(grub.scripts(work.machine).values())))
     kept = [grub.as_the_kernel_gets_it(word) for word in defaults if word.partition("=")[0] in names]
     if gone := sorted(set(names) - {word.partition("=")[0] for word in kept}):
         work.machine.run(tool, "--update-kernel=ALL", f"--remove-args={' '.join(gone)}")

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import posixpath
 import stat
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from aliquot.core.errors import AliquotError
@@ -30,6 +32,8 @@ class Machine:
     live: bool
     """False for a tree that is not running: its files change, and nothing is loaded or restarted."""
     sysfs: Path
+    assumed: dict[str, str | None] = field(default_factory=dict, compare=False, repr=False, kw_only=True)
+    """For looking ahead: files that read as if they had this text, or for None as if they were gone."""
 
     @classmethod
     def seen_at(cls, root: Path, sysfs: Path) -> "Machine":
@@ -43,11 +47,29 @@ class Machine:
         """Where we find the machine's file `name`. Links are followed as the machine would, inside `root`."""
         return Root(self.root) / name
 
+    def assuming(self, files: Mapping[str, str | None]) -> "Machine":
+        return replace(self, assumed={**self.assumed, **files})
+
+    def matching(self, pattern: str) -> list[str]:
+        """The files that fit a pattern with wildcards in its last part, in the order of their names."""
+        folder, name = posixpath.split(pattern)
+        found = self.path(folder).glob(name) if name else ()
+        files = {f"{folder}/{file.name}" for file in found}
+        files |= {
+            each for each in self.assumed if posixpath.dirname(each) == folder and fnmatchcase(each, pattern)
+        }
+        present = (each for each in files if self.exists(each) and not self.path(each).is_dir())
+        return sorted(each for each in present if not each.endswith("~"))
+
     def exists(self, name: str) -> bool:
+        if name in self.assumed:
+            return self.assumed[name] is not None
         return os.path.exists(self.path(name))  # noqa: PTH110 (never raises)
 
     def read(self, name: str) -> str | None:
         """The file's text, which `write` turns back into the same bytes. None if there is no such file."""
+        if name in self.assumed:
+            return self.assumed[name]
         try:
             return self.path(name).read_bytes().decode(errors="surrogateescape")
         except (FileNotFoundError, NotADirectoryError):

@@ -23,8 +23,14 @@ def record(work: Work, manager: PackageManager, touched: Iterable[str], asked: C
 
 
 def as_they_were(work: Work, manager: PackageManager) -> list[Package]:
-    """What only this item has changed. A dependency that was upgraded on the way keeps its version."""
-    own = {name: each for name, each in work.journal.packages.items() if each.items == [work.item.name]}
+    """What only this item has changed. A dependency that was upgraded on the way keeps its version.
+
+    While checking ahead, that includes the items to be reverted before it, which will be gone by then.
+    """
+    going = {work.item.name}
+    if work.checking and any(work.item.name in each.items for each in work.journal.packages.values()):
+        going |= {item.name for item in work.all_items[: work.all_items.index(work.item)]}
+    own = {name: each for name, each in work.journal.packages.items() if going.issuperset(each.items)}
     installed = manager.installed() if own else {}
     # Packages built together need each other's exact version, and apt takes none back unasked.
     steps_back = {(each.version, installed.get(name)) for name, each in own.items() if each.asked}
@@ -37,6 +43,36 @@ def as_they_were(work: Work, manager: PackageManager) -> list[Package]:
         elif name in installed:
             wanted.append(Package(name, setlock=each.locked))
     return wanted
+
+
+def within_reach(work: Work, manager: PackageManager, revert: Transaction) -> Transaction:
+    """Without the old versions that no repository has any more, nor what works only together with them."""
+    offered, installed = (
+        manager.available(list(revert.install)) if revert.install else {},
+        manager.installed(),
+    )
+    gone = [
+        name
+        for name, old in revert.install.items()
+        if not any(names.satisfies(v, old) for v in offered[name])
+    ]
+
+    def group(name: str) -> object:
+        if names.is_nvidia(name):
+            return names.is_toolkit(name)
+        return (
+            (revert.install[name], installed[name]) if name in revert.install and name in installed else name
+        )
+
+    causes = {group(name): f"{name} {revert.install[name]}" for name in gone}
+    stay = [name for name in [*revert.install, *revert.remove] if group(name) in causes]
+    for name in stay:
+        outcome = f"stays at {installed[name]}" if name in installed else "stays removed"
+        work.warnings.append(
+            f"{name} {outcome}, because no repository that answers has {causes[group(name)]}"
+        )
+    install = {name: old for name, old in revert.install.items() if name not in stay}
+    return Transaction(install, [name for name in revert.remove if name not in stay])
 
 
 def sparing_what_is_needed(work: Work, manager: PackageManager, revert: Transaction) -> Transaction:

@@ -1,19 +1,19 @@
 """An item's repositories and packages."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from aliquot.core.documents.spelling import closest
 from aliquot.core.node_config import fabric
 from aliquot.core.node_config import packages as names
 from aliquot.core.node_config.items import Package
-from aliquot.host import driver, package_records
+from aliquot.host import driver, fabric_order, package_records
 from aliquot.host.files import FileChange, WholeFile, whole_file_changes
 from aliquot.host.machine import HostError
-from aliquot.host.package_managers import PackageManager, Transaction, package_manager
-from aliquot.host.runtime.steps import check_removal
-from aliquot.host.work import Step, Work
+from aliquot.host.package_managers import PackageManager, Transaction, package_manager, sources
+from aliquot.host.runtime.default_runtime import check_removal
+from aliquot.host.work import Postponed, Step, Work
 
 REFRESH, TRANSACTION, RELOCK = "refresh", "transaction", "relock"
 _AREA = "repository"
@@ -33,23 +33,23 @@ def package_steps(work: Work) -> list[Step]:
         files |= own if repository.state == "present" else dict.fromkeys(own, WholeFile())
     changes = whole_file_changes(work, _AREA, files)
     added = [change for change in changes if change.after is not None and change.path in files]
-    steps = [change.step(work, partial(work.begin, REFRESH)) for change in added]
+    # First, because a broken one is in the way, and a revert may need one that comes back.
+    steps = [change.step(work) for change in sources.removals(work)]
+    steps += [change.step(work, partial(work.begin, REFRESH)) for change in added]
+    last: list[Step] = []
     if wanted or added or work.pending(REFRESH) is not None:
-        steps += _Packages(work, manager, wanted, added).steps()
+        packages = _Packages(work, manager, wanted, added)
+        last = packages.postpone_fabric_manager()
+        steps += packages.steps()
     # Last, because going back to an old version may still need them.
     steps += [change.step(work) for change in changes if change not in added]
-    return [*steps, Step("", partial(_forget, work))] if work.reverting else steps
-
-
-def _planned(work: Work) -> list[Package]:
-    """Of every item on the machine."""
-    return list({each.name: each for item in work.all_items for each in item.spec.packages}.values())
+    return [*steps, Step("", partial(_forget, work))] if work.reverting else steps + last
 
 
 def _with_versions(work: Work, manager: PackageManager) -> list[Package]:
     """The item's packages. Those that must match the kernel or one another get the version that does."""
     installed = manager.installed() if work.spec.packages else {}
-    wanted = [fabric.in_step(each, _planned(work), installed) for each in work.spec.packages]
+    wanted = [fabric.in_step(each, fabric_order.planned(work), installed) for each in work.spec.packages]
     if work.machine.live:
         return [names.with_kernel_version(each, work.machine.kernel_releases()[0]) for each in wanted]
     return wanted
@@ -68,22 +68,51 @@ class _Packages:
     wanted: list[Package]
     new_files: list[FileChange]
 
+    def postpone_fabric_manager(self) -> list[Step]:
+        """If it must wait for another item's driver, takes it out of `wanted` and gives a step to say so."""
+        own = [each for each in self.wanted if names.is_fabric_manager(each.name)]
+        installed = self.manager.installed() if own and not self.work.reverting else None
+        if installed is None or (leader := fabric_order.leader(self.work, installed)) is None:
+            return []
+        if not (missing := self._missing(own, installed)).install:
+            return []
+        self._check_fabric_manager(missing, installed)
+        self.wanted = [each for each in self.wanted if each not in own]
+        listed = ", ".join(missing.install)
+
+        def wait() -> None:
+            raise Postponed(leader.name, listed)
+
+        summary = f"install {listed} once {leader.name} has changed the driver" if self.work.checking else ""
+        return [Step(summary, wait)]
+
+    def _missing(self, wanted: list[Package], installed: dict[str, str]) -> Transaction:
+        return Transaction(
+            {
+                each.name: each.version
+                for each in wanted
+                if each.state == "present"
+                and not (each.name in installed and names.satisfies(installed[each.name], each.version))
+                and not (each.name in installed and self.manager.has_version(each.name, each.version))
+            },
+            [each.name for each in wanted if each.state == "absent" and each.name in installed],
+        )
+
     def steps(self) -> list[Step]:
         work, manager = self.work, self.manager
         installed, locked = manager.installed(), manager.locked()
         present = [package for package in self.wanted if package.state == "present"]
-        transaction = Transaction(
-            {
-                each.name: each.version
-                for each in present
-                if not (each.name in installed and names.satisfies(installed[each.name], each.version))
-                and not (each.name in installed and manager.has_version(each.name, each.version))
-            },
-            [each.name for each in self.wanted if each.state == "absent" and each.name in installed],
-        )
+        along = [package for _, package in fabric_order.taken_along(work, installed)]
+        transaction = self._missing([*self.wanted, *along], installed)
+        # A revert comes to its packages last, when a refusal would leave it half done.
+        if work.reverting and work.checking and transaction:
+            if work.pending(TRANSACTION) is None:
+                self._prepare(transaction, installed)
+            else:  # There is no preview of what follows an installation that is half done.
+                check_removal(work, manager, transaction)
         if not work.reverting:
             self._check_fabric_manager(transaction, installed)
-            self._check_headers({each.name for each in _planned(work)})
+            self._check_headers({each.name for each in fabric_order.planned(work)})
         if work.may_change_driver and (purpose := self._disruption(transaction, installed)):
             driver.require_idle(work, purpose)
 
@@ -115,7 +144,7 @@ class _Packages:
         return steps
 
     def _check_fabric_manager(self, transaction: Transaction, installed: dict[str, str]) -> None:
-        planned = _planned(self.work)
+        planned = fabric_order.planned(self.work)
         if problem := fabric.problem_ahead(planned, installed, transaction.install, transaction.remove):
             raise HostError(problem)
 
@@ -153,8 +182,7 @@ class _Packages:
 
     def _transact(self, asked: Transaction) -> None:
         work, manager = self.work, self.manager
-        if work.pending(TRANSACTION) is not None:
-            manager.recover()
+        self._recover()
         installed = manager.installed()
         try:
             transaction, dragged = self._prepare(asked, installed)
@@ -166,11 +194,34 @@ class _Packages:
             touched = [*dragged.install, *dragged.remove]
             # The driver's parts work only together, so those that are dragged along go back with the rest.
             own = {*asked.install, *dragged.remove, *filter(names.is_nvidia, touched)}
+            for item, package in fabric_order.taken_along(work, installed):
+                if package.name in touched:
+                    touched.remove(package.name)
+                    package_records.record(replace(work, item=item), manager, [package.name], own)
             package_records.record(work, manager, touched, own)
             if work.machine.live and any(map(names.is_driver, touched)):
                 work.begin(driver.RELOAD)
-            self._commit(transaction)
+            self._commit(transaction, dragged)
         work.finish(TRANSACTION)
+
+    def _recover(self) -> None:
+        work = self.work
+        if (pending := work.pending(TRANSACTION)) is None:
+            return
+        begun = dict(each.split("=", 1) for each in pending)
+        arrived = {
+            name: version for name, version in begun.items() if self.manager.has_version(name, version)
+        }
+        purpose = self._disruption(Transaction(arrived), arrived)
+        if purpose and driver.loaded_version(work.machine):
+            driver.require_idle(work, purpose)
+        try:
+            self.manager.recover(begun)
+        except HostError:
+            # Only once, or what cannot be installed would stand in the way of a mended item.
+            work.finish(TRANSACTION)
+            work.begin(TRANSACTION)
+            raise
 
     def _prepare(self, asked: Transaction, installed: dict[str, str]) -> tuple[Transaction, Transaction]:
         """Every check that needs the repositories. Gives exact versions, and all that would change."""
@@ -178,6 +229,8 @@ class _Packages:
         if asked.install or not asked.remove:
             manager.refresh([each for each in work.spec.repositories if each.state == "present"])
         if not asked:
+            return asked, asked
+        if work.reverting and not (asked := package_records.within_reach(work, manager, asked)):
             return asked, asked
         transaction = Transaction(self._resolve(asked.install), asked.remove)
         if work.reverting:
@@ -189,7 +242,7 @@ class _Packages:
             raise HostError(f"this would also remove {', '.join(others)}: {fix}")
         if held := sorted(manager.locked() & {*dragged.install, *dragged.remove} - named):
             raise HostError(f"this would change {', '.join(held)}, which is locked: list it in the item too")
-        check_removal(work.machine, manager, dragged)
+        check_removal(work, manager, dragged)
         if not work.reverting:
             self._check_fabric_manager(dragged, installed)
         if purpose := self._disruption(dragged, installed):
@@ -211,9 +264,10 @@ class _Packages:
             exact[name] = matching[0] if version else ""
         return exact
 
-    def _commit(self, transaction: Transaction) -> None:
+    def _commit(self, transaction: Transaction, dragged: Transaction) -> None:
         work, manager = self.work, self.manager
-        work.begin(TRANSACTION)
+        work.finish(TRANSACTION)
+        work.begin(TRANSACTION, *map("=".join, dragged.install.items()))
         locked = manager.locked() & {*transaction.install, *transaction.remove}
         if locked:
             work.begin(RELOCK, *locked)
@@ -230,6 +284,8 @@ class _Packages:
                 raise HostError(f"{name} {version} is not installed, though the package manager saw no error")
 
     def _set_lock(self, name: str, lock: bool) -> None:
+        if lock and self.work.reverting and name not in self.manager.installed():
+            return  # No repository had it.
         if lock and (problem := self.manager.lock_problem()):
             if self.work.machine.live:
                 raise HostError(problem)

@@ -1,5 +1,6 @@
 """Planning, applying and reverting items on one machine."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from aliquot.host.package_managers.dnf_locks import BuiltInLocks, PluginLocks
 from aliquot.host.packages import package_steps
 from aliquot.host.runtime.steps import CDI_ITEM, end_trial, runtime_steps
 from aliquot.host.units import unit_steps
-from aliquot.host.work import DrainNeeded, Step, Work
+from aliquot.host.work import DrainNeeded, Postponed, Step, Work
 
 _Area = Callable[[Work], list[Step]]
 
@@ -101,9 +102,10 @@ class Setup:
     def _check(self, journal: Journal, items: list[Item], areas: tuple[_Area, ...]) -> list[ItemReport]:
         reports = []
         packages_to_come = False
+        machine, journal = self.machine.assuming({}), copy.deepcopy(journal)
         for item in items:
             work, report = self._work(journal, item, items, areas), ItemReport(item.name)
-            work.packages_to_come = packages_to_come
+            work.machine, work.checking, work.packages_to_come = machine, True, packages_to_come
             try:
                 for area in areas:
                     steps = [step for step in area(work) if step.summary]
@@ -122,17 +124,31 @@ class Setup:
         reports = self._check(journal, items, areas)
         for report in reports:
             report.changes = []
-        for index, item in enumerate(items):
-            failed = [report.name for report in reports if report.state == ItemState.FAILED]
-            if failed and not self.unattended:
-                if reports[index].state == ItemState.PENDING:
-                    reports[index].message = f"not tried, because {failed[0]} failed"
-            elif item.name not in failed:
-                reports[index] = self._run(self._work(journal, item, items, areas), areas)
+        postponed: dict[int, Postponed] = {}
+        for index in range(len(items)):
+            turns = [index]
+            while turns:
+                turn = turns.pop(0)
+                report = reports[turn]
+                failed = [each.name for each in reports if each.state == ItemState.FAILED]
+                if failed and not self.unattended:
+                    if report.state == ItemState.PENDING:
+                        report.message = f"not tried, because {failed[0]} failed"
+                elif report.name not in failed:
+                    if wait := self._run(self._work(journal, items[turn], items, areas), areas, report):
+                        postponed[turn] = wait
+                    elif report.state in (ItemState.APPLIED, ItemState.REBOOT_REQUIRED):
+                        turns += [each for each, wait in postponed.items() if wait.leader == report.name]
+                        postponed = {each: wait for each, wait in postponed.items() if each not in turns}
+        # Never left pending, which would tell a rolling upgrade to wait for it.
+        waiting = {each.name for each in reports if each.state == ItemState.WAITING_FOR_DRAIN}
+        for turn, wait in postponed.items():
+            reports[turn].state = ItemState.WAITING_FOR_DRAIN if wait.leader in waiting else ItemState.FAILED
+            reports[turn].message = str(wait)
         return reports
 
-    def _run(self, work: Work, areas: tuple[_Area, ...]) -> ItemReport:
-        report = ItemReport(work.item.name)
+    def _run(self, work: Work, areas: tuple[_Area, ...], report: ItemReport) -> Postponed | None:
+        report.state, report.message = ItemState.PENDING, ""
         try:
             for area in areas:
                 for step in area(work):
@@ -140,11 +156,13 @@ class Setup:
                         self.announce(work.item.name, self._shown(step))
                     step.run()
                     report.changes += [self._shown(step)] if step.summary else []
+        except Postponed as wait:
+            return wait
         except HostError as error:
             self._conclude(report, work, error)
         else:
             self._conclude(report, work, None)
-        return report
+        return None
 
     def _shown(self, step: Step) -> Change:
         return Change(step.summary, redact(step.diff))

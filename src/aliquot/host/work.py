@@ -12,6 +12,14 @@ class DrainNeeded(HostError):
     """The change is sound, but it takes the driver away, and it is not this node's turn."""
 
 
+class Postponed(HostError):
+    """The rest of the item has to follow another one, which changes the driver."""
+
+    def __init__(self, leader: str, packages: str) -> None:
+        super().__init__(f"{packages} waits until the item {leader} has changed the driver")
+        self.leader = leader
+
+
 @dataclass(frozen=True)
 class Step:
     summary: str
@@ -30,6 +38,8 @@ class Work:
     """While reverting, its spec is empty."""
     all_items: list[Item]
     reverting: bool = False
+    checking: bool = False
+    """No step will run. The machine's assumed files and the journal are then scratch copies."""
     packages_to_come: bool = False
     """While checking ahead: programs and units that are missing now may be there in time."""
     may_change_driver: bool = True

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from aliquot.core.node_config.items import Repository
@@ -113,7 +113,7 @@ class Apt:
     def commit(self, transaction: Transaction) -> None:
         self._run("apt-get", *self._arguments(transaction))
 
-    def recover(self) -> None:
+    def recover(self, begun: Mapping[str, str]) -> None:
         # It fails for a package that was cut off while unpacking, which the next install replaces.
         self._attempt("dpkg", *self._dpkg_options(), "--configure", "--pending")
 

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aliquot.core.node_config.items import Repository
@@ -15,6 +15,8 @@ from aliquot.host.package_managers.dnf_locks import locks_of
 from aliquot.host.package_managers.interface import Transaction
 
 _DATABASES = ("/usr/lib/sysimage/rpm", "/var/lib/rpm")
+# What a new package obsoletes. dnf 4 writes name.architecture and version, and dnf 5 a whole row.
+_REPLACED = re.compile(r"(?m)^ {2,}replacing +(?:(\S+)\.\w+ +\S+ *$|(\S+))")
 
 
 class Dnf:
@@ -88,7 +90,7 @@ class Dnf:
         return {name: [row[1] for row in rows if len(row) == 2 and row[0] == name] for name in names}
 
     def preview(self, transaction: Transaction) -> Transaction:
-        dragged = Transaction()
+        dragged, replaced = Transaction(), []
         for arguments in self._commands(transaction):
             result = self._dnf("--assumeno", self._locks.OFF, *arguments)
             table, summary, _ = result.stdout.partition("\nTransaction Summary")
@@ -101,15 +103,43 @@ class Dnf:
                     dragged.remove.extend(versions)
                 elif not heading.startswith("Skipping"):
                     dragged.install.update(versions)
-        return dragged
+            replaced += [name or other for name, other in _REPLACED.findall(table)]
+        # dnf 5 says the same of a package's own older version.
+        gone = [
+            name
+            for name in dict.fromkeys([*dragged.remove, *replaced])
+            if name in dragged.remove or name not in dragged.install
+        ]
+        return Transaction(dragged.install, gone)
 
     def commit(self, transaction: Transaction) -> None:
         for arguments in self._commands(transaction):
-            if (result := self._dnf("--assumeyes", *arguments)).returncode != 0:
-                raise HostError(f"dnf failed: {last_words(result)}")
+            self._succeed("--assumeyes", *arguments)
 
-    def recover(self) -> None:
-        """rpm records a package only once it is unpacked, so running the transaction again is enough."""
+    def recover(self, begun: Mapping[str, str]) -> None:
+        """rpm records a package before its last script runs, and before it takes the old version out."""
+        versions = self._versions()
+        arrived = [name for name, version in begun.items() if self.has_version(name, version)]
+        if not arrived:
+            return
+        # A kernel's packages are meant to be there in several versions, and are not listed.
+        query = ("repoquery", "--duplicates", "--queryformat", "%{name}\n")
+        twice = set(self._succeed(*query).split()).intersection(arrived)
+        old = [
+            f"{name}-{each}" for name in twice for each in versions[name] if not satisfies(each, begun[name])
+        ]
+        if old:
+            self._machine.run("rpm", *self._database() or (), "--erase", "--nodeps", *old, heavy=True)
+        offered = self.available(list(begun))
+        at_hand = [name for name in begun if any(satisfies(each, begun[name]) for each in offered[name])]
+        for verb, done in (("install", False), ("reinstall", True)):
+            if wanted := [f"{name}-{begun[name]}" for name in at_hand if (name in arrived) == done]:
+                self._succeed("--assumeyes", self._locks.OFF, verb, "--setopt=install_weak_deps=0", *wanted)
+
+    def _succeed(self, *arguments: str) -> str:
+        if (result := self._dnf(*arguments)).returncode != 0:
+            raise HostError(f"dnf failed: {last_words(result)}")
+        return result.stdout
 
     def _commands(self, transaction: Transaction) -> list[list[str]]:
         wanted = [f"{name}-{version}" if version else name for name, version in transaction.install.items()]
@@ -118,7 +148,9 @@ class Dnf:
             commands.append(["remove", "--setopt=clean_requirements_on_remove=0", *transaction.remove])
         if wanted:
             # What it would erase shows in the preview, where anything but NVIDIA's packages is refused.
-            commands.append(["install", "--allowerasing", "--setopt=install_weak_deps=0", *wanted])
+            # With obsoletes on, it would install a package's successor in its place.
+            options = ("--allowerasing", "--setopt=install_weak_deps=0", "--setopt=obsoletes=0")
+            commands.append(["install", *options, *wanted])
         return commands
 
     def _database(self) -> tuple[str, ...] | None:

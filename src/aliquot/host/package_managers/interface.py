@@ -1,6 +1,6 @@
 """What we need of a package manager."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -48,5 +48,5 @@ class PackageManager(Protocol):
 
     def commit(self, transaction: Transaction) -> None: ...
 
-    def recover(self) -> None:
-        """Finishes what a killed run left half done."""
+    def recover(self, begun: Mapping[str, str]) -> None:
+        """Finishes what a killed run left half done. It was installing the packages `begun`."""

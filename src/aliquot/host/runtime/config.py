@@ -1,7 +1,6 @@
 """Which files carry an item's settings for each runtime, and in what form."""
 
 import posixpath
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +8,17 @@ import tomlkit
 
 from aliquot.core.node_config import runtime_settings
 from aliquot.core.node_config.precedence import overruled
-from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, Key, Settings, cri_key
+from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, Key, Settings, as_version_2, cri_key
 from aliquot.host.files import Form
 from aliquot.host.journal import Runtime
 from aliquot.host.kernel import HEADER
 from aliquot.host.machine import HostError, Machine
+from aliquot.host.runtime import layers
+from aliquot.host.runtime.layers import CRIO_RUNTIMES, DROP_IN, crio_runtime_of, version_of
 from aliquot.host.runtime.toml_files import TomlFile, parse, values_in
 
 ENABLE_CDI = cri_key("enable_cdi")
 
-_DROP_IN = "99-aliquot.toml"
 _BASE_TEMPLATE = '{{ template "base" . }}\n'
 
 
@@ -26,14 +26,12 @@ _BASE_TEMPLATE = '{{ template "base" . }}\n'
 class Placement:
     wanted: dict[str, Settings] = field(default_factory=dict)
     """By file."""
-    in_force: Settings = field(default_factory=dict)
-    """What the runtime's files say now."""
     own: Settings = field(default_factory=dict)
     """The item's settings, in the runtime's words."""
     left_out: list[Key] = field(default_factory=list)
 
 
-def place(machine: Machine, runtime: Runtime, settings: Settings, later: Settings | None = None) -> Placement:
+def place(machine: Machine, runtime: Runtime, settings: Settings, later: Settings) -> Placement:
     """`later` has the settings of the items that come after this one."""
     if not runtime.config:
         raise HostError(
@@ -43,124 +41,169 @@ def place(machine: Machine, runtime: Runtime, settings: Settings, later: Setting
     if runtime.name == "crio":
         own, left_out = runtime_settings.for_crio(settings)
         # Only here is it known that one of CRI-O's keys and one of containerd's are the same.
-        theirs, _ = runtime_settings.for_crio(later or {})
+        theirs, _ = runtime_settings.for_crio(later)
         own = {key: value for key, value in own.items() if not overruled(key, value, theirs)}
-        files = ["/etc/crio/crio.conf", *_matching(machine, "/etc/crio/crio.conf.d/*")]
-        return Placement({runtime.config: own} if own else {}, _merged(machine, files), own, left_out)
-    text = machine.read(runtime.config)
-    if text is None and runtime.name != "containerd":
-        raise HostError(f"{runtime.name} has not generated {runtime.config} yet: start it once first")
-    root = parse(text, runtime.config)
-    own = runtime_settings.for_containerd(settings, _version(root))
-    imported = _imports(machine, runtime.config, root)
-    in_force = _merged(machine, [runtime.config, *imported])
+        _check_not_overridden(machine, runtime, runtime.config, own, whole_plugins=False)
+        return Placement({runtime.config: own} if own else {}, own, left_out)
+    root = _root_config(machine, runtime)
+    own = runtime_settings.for_containerd(settings, version_of(root))
     if not own:
-        return Placement(in_force=in_force)
+        return Placement()
     if runtime.name != "containerd":
-        return Placement(_place_beside_generated(machine, runtime, root, own), in_force, own)
+        return Placement(_place_beside_generated(machine, runtime, root, own), own)
     # containerd 1.x takes a plugin's whole table from the last file that has it.
     wanted: dict[str, Settings] = {}
+    configs = {file: parse(machine.read(file), file) for file in layers.files_of(machine, runtime)}
     for key, value in own.items():
-        having = (
-            file for file in reversed(imported) if any(k[:2] == key[:2] for k in _merged(machine, [file]))
-        )
-        wanted.setdefault(next(having, runtime.config), {})[key] = value
-    return Placement(wanted, in_force, own)
+        for file, config in reversed(configs.items()):
+            version = version_of(config if "version" in config else root)
+            (there,) = runtime_settings.for_containerd({as_version_2(key): value}, version)
+            if file == runtime.config or any(
+                k[:2] == there[:2] for k in runtime_settings.flatten((), config)
+            ):
+                wanted.setdefault(file, {})[there] = value
+                break
+    return Placement(wanted, own)
 
 
 def cdi_is_off(machine: Machine, runtime: Runtime) -> bool:
     """By the files alone. CRI-O has no such setting, and from config version 3 on it is on unless refused."""
     if runtime.name in ("crio", "other"):
         return False
-    root = parse(machine.read(runtime.config), runtime.config)
+    root = _root_config(machine, runtime)
     if {"cri", CRI_PLUGINS[2]} & set(root.get("disabled_plugins", [])):
         return False  # Docker's containerd, which serves no kubelet.
-    (key,) = runtime_settings.for_containerd({ENABLE_CDI: True}, _version(root))
-    return not place(machine, runtime, {}).in_force.get(key, _version(root) >= 3)
+    return not layers.in_force(machine, runtime).get(ENABLE_CDI, version_of(root) >= 3)
 
 
 def form_of(machine: Machine, runtime: Runtime | None, path: str) -> Form:
     if path.endswith(".tmpl"):
-        return _Template(f"{posixpath.dirname(path)}/{_DROP_IN}")
-    if runtime and runtime.name in ("k3s", "rke2") and path.endswith(_DROP_IN):
-        return _DropIn(path, parse(machine.read(runtime.config), runtime.config))
-    is_root = runtime is not None and runtime.name == "containerd" and path == runtime.config
-    return _ContainerdFile(path) if is_root else TomlFile(path)
+        return _Template(f"{posixpath.dirname(path)}/{DROP_IN}")
+    if runtime is None or not runtime.config:
+        return TomlFile(path)
+    if runtime.name == "containerd":
+        return _ContainerdFile(
+            path, inherited=layers.merged(machine, layers.around(machine, runtime, path)[0])
+        )
+    if runtime.name == "crio" and path == runtime.config:
+        return _CrioDropIn(path, layers.merged(machine, layers.around(machine, runtime, path)[0]))
+    if runtime.name != "crio" and path.endswith(DROP_IN):
+        inherited = layers.merged(machine, layers.around(machine, runtime, path)[0][1:])
+        return _DropIn(path, inherited, parse(machine.read(runtime.config), runtime.config))
+    return TomlFile(path)
 
 
-def _version(config: dict[str, Any]) -> int:
-    """Never from `containerd config dump`, which prints a migrated one that the file must not claim."""
-    version = config.get("version", 1 if config else 2)
-    if version not in (1, 2, 3, 4):
-        raise HostError(f"containerd config version {version!r} is not one that we know, so it is left alone")
-    return int(version)
-
-
-def _matching(machine: Machine, pattern: str) -> list[str]:
-    folder, name = posixpath.split(pattern)
-    files = machine.path(folder).glob(name) if name else ()
-    return sorted(f"{folder}/{file.name}" for file in files if file.is_file() and not file.name.endswith("~"))
-
-
-def _patterns(config_path: str, config: dict[str, Any]) -> list[str]:
-    return [posixpath.join(posixpath.dirname(config_path), str(each)) for each in config.get("imports", [])]
-
-
-def _imports(machine: Machine, config_path: str, config: dict[str, Any]) -> list[str]:
-    files = (file for pattern in _patterns(config_path, config) for file in _matching(machine, pattern))
-    return [file for file in files if file != config_path]
-
-
-def _merged(machine: Machine, files: Iterable[str]) -> Settings:
-    return {key: value for file in files for key, value in values_in(machine.read(file), file).items()}
+def _root_config(machine: Machine, runtime: Runtime) -> dict[str, Any]:
+    text = machine.read(runtime.config)
+    if text is None and runtime.name != "containerd":
+        raise HostError(f"{runtime.name} has not generated {runtime.config} yet: start it once first")
+    return parse(text, runtime.config)
 
 
 def _place_beside_generated(
     machine: Machine, runtime: Runtime, generated: dict[str, Any], own: Settings
 ) -> dict[str, Settings]:
     """k3s and RKE2 write their config anew at each start, so ours goes in a file that it imports."""
-    folder = posixpath.dirname(runtime.config)
-    patterns = _patterns(runtime.config, generated)
-    if open_folder := next((each for each in patterns if each.endswith("/*.toml")), None):
-        return {open_folder.replace("*.toml", _DROP_IN): own}
-    drop_in = f"{folder}/{_DROP_IN}"
-    templates = [f"{folder}/config-v3.toml.tmpl"] * (_version(generated) >= 3) + [
-        f"{folder}/config.toml.tmpl"
-    ]
+    folder, version = posixpath.dirname(runtime.config), version_of(generated)
+    patterns = layers.import_patterns(runtime.config, generated)
+    open_folder = next((each for each in patterns if each.endswith("/*.toml")), None)
+    drop_in = (open_folder or f"{folder}/*.toml").replace("*.toml", DROP_IN)
+    _check_not_overridden(machine, runtime, drop_in, own, whole_plugins=version < 3)
+    if open_folder:
+        return {drop_in: own}
+    templates = [f"{folder}/config-v3.toml.tmpl"] * (version >= 3) + [f"{folder}/config.toml.tmpl"]
     template = next(filter(machine.exists, templates), templates[0])
     if patterns and drop_in not in patterns:
         raise HostError(f'{template} has imports of its own: add "{folder}/conf.d/*.toml" to them')
     return {drop_in: own, template: {("imports",): drop_in}}
 
 
+def _check_not_overridden(
+    machine: Machine, runtime: Runtime, drop_in: str, own: Settings, whole_plugins: bool
+) -> None:
+    """A later drop-in is often another tool's, which would write it again, so we do not edit it."""
+    later = {file: layers.merged(machine, [file]) for file in layers.around(machine, runtime, drop_in)[1]}
+    for written, value in own.items():
+        key = as_version_2(written)
+        table = crio_runtime_of(key) or (key[:2] if whole_plugins and key[0] == "plugins" else key)
+        having = (file for file in reversed(later) if any(k[: len(table)] == table for k in later[file]))
+        if (file := next(having, None)) and repr(later[file].get(key)) != repr(value):
+            raise HostError(
+                f"{file} is read after our {posixpath.basename(drop_in)} and overrides {'.'.join(written)}: "
+                "make it agree with the item, or give it a name that sorts earlier"
+            )
+
+
+@dataclass(frozen=True)
 class _ContainerdFile(TomlFile):
+    inherited: Settings = field(default_factory=dict)
+
     def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
         values = values_in(text, self.path)
         needed: Settings = {} if parse(text, self.path) or not own else {("version",): 2}
         for key in own:
             # containerd 1.x forgets its built-in runc once the file lists any runtime.
             if key[2:4] == ("containerd", "runtimes") and not any(k[:4] == key[:4] for k in values):
-                needed[(*key[:4], "runc", "runtime_type")] = "io.containerd.runc.v2"
+                runc = (*key[:4], "runc", "runtime_type")
+                needed[runc] = self.inherited.get(as_version_2(runc), "io.containerd.runc.v2")
         return super().edit(text, needed | own, others)
 
 
 @dataclass(frozen=True)
-class _DropIn:
-    """An import may replace a plugin's whole table, so it repeats the generated one."""
+class _OwnFile:
+    """Ours alone, and written anew from what the files before it say."""
 
     path: str
+    inherited: Settings
+
+    def undo(self, text: str, original: str | None, made: Settings) -> str | None:
+        return original
+
+
+@dataclass(frozen=True)
+class _DropIn(_OwnFile):
+    """An import may replace a plugin's whole table, so it repeats that table as it stands before it."""
+
     generated: dict[str, Any]
-    mode: int = 0o600  # The generated table may hold a registry's password.
+    mode: int = 0o600  # The table may hold a registry's password.
+
+    def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
+        settings, version = others | own, version_of(self.generated)
+        touched = {key[:2] for key in settings if key[0] == "plugins"}
+        plugins = self.generated.get("plugins", {})
+        tables = {name: table for name, table in plugins.items() if ("plugins", name) in touched}
+        inherited = runtime_settings.for_containerd(self.inherited, version)
+        repeated = {key: value for key, value in inherited.items() if key[:2] in touched}
+        base = HEADER + tomlkit.dumps({"version": version, "plugins": tables})
+        return TomlFile(self.path).edit(base, dict(sorted((repeated | settings).items())), {})
+
+
+@dataclass(frozen=True)
+class _CrioDropIn(_OwnFile):
+    """It repeats the table of each runtime that it touches. A new runtime gets the default one's monitor."""
+
+    mode: int = 0o644
 
     def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
         settings = others | own
-        touched = {key[1] for key in settings if key[0] == "plugins" and len(key) > 1}
-        tables = {name: table for name, table in self.generated.get("plugins", {}).items() if name in touched}
-        base = HEADER + tomlkit.dumps({"version": _version(self.generated), "plugins": tables})
-        return TomlFile(self.path).edit(base, dict(sorted(settings.items())), {})
+        repeated: Settings = {}
+        for table in filter(None, map(crio_runtime_of, settings)):
+            known = {key: value for key, value in self.inherited.items() if key[:4] == table}
+            is_oci = settings.get((*table, "runtime_type"), "oci") == "oci"
+            repeated |= known or (
+                {(*table, name): each for name, each in self._monitor().items()} if is_oci else {}
+            )
+        return TomlFile(self.path).edit(HEADER, dict(sorted((repeated | settings).items())), {})
 
-    def undo(self, text: str, original: str | None, keys: Iterable[Key]) -> str | None:
-        return original
+    def _monitor(self) -> dict[str, Any]:
+        """Without monitor_path, CRI-O starts only if conmon is on its PATH, where its packages put none."""
+        default, _ = runtime_settings.default_runtime(self.inherited)
+        for name in (default or "crun", "crun", "runc"):
+            table = (*CRIO_RUNTIMES, name)
+            values = {key[-1]: value for key, value in self.inherited.items() if key[:-1] == table}
+            if "monitor_path" in values and values.get("runtime_type", "oci") in ("oci", ""):
+                return {key: value for key, value in values.items() if key.startswith("monitor_")}
+        return {}
 
 
 @dataclass(frozen=True)
@@ -177,5 +220,5 @@ class _Template:
     def edit(self, text: str | None, own: Settings, others: Settings) -> str | None:
         return text if text and self._line in text else self._line + (text or _BASE_TEMPLATE)
 
-    def undo(self, text: str, original: str | None, keys: Iterable[Key]) -> str | None:
-        return text.replace(self._line, "") if list(keys) else text
+    def undo(self, text: str, original: str | None, made: Settings) -> str | None:
+        return text.replace(self._line, "") if made else text

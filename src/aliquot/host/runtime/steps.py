@@ -2,17 +2,13 @@
 
 from functools import partial
 
-from aliquot.core.node_config import runtime_settings
 from aliquot.core.node_config.items import Item, RuntimeConfig, RuntimeParameter, RuntimeSection, Spec
-from aliquot.core.node_config.packages import is_toolkit
-from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, OPEN_DEFAULT_RUNTIME, settings_of
+from aliquot.core.node_config.runtime_settings import CRI_PLUGINS, settings_of
 from aliquot.host.files import FileChange, digest, file_changes
 from aliquot.host.journal import Journal, Runtime, RuntimeTrial
 from aliquot.host.machine import HostError, Machine
-from aliquot.host.package_managers import PackageManager, Transaction
-from aliquot.host.runtime import config, service
+from aliquot.host.runtime import config, default_runtime, service
 from aliquot.host.runtime.discovery import find_runtime, listener
-from aliquot.host.runtime.toml_files import values_in
 from aliquot.host.work import Step, Work
 
 CDI_ITEM = Item(
@@ -26,7 +22,6 @@ CDI_ITEM = Item(
 )
 
 _AREA = "runtime"
-_TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 
 
 def runtime_steps(work: Work) -> list[Step]:
@@ -46,9 +41,12 @@ def runtime_steps(work: Work) -> list[Step]:
         following = work.all_items[work.all_items.index(work.item) + 1 :]
         later = {k: v for item in following for k, v in settings_of(item.spec.runtimecfg).items()}
         placement = config.place(machine, runtime, settings, later)
-        _check_default_runtime(work, placement)
         work.warnings += [f"{key[-1]} means nothing to CRI-O, and is left out" for key in placement.left_out]
     changes = file_changes(work, _AREA, placement.wanted, partial(config.form_of, machine, runtime))
+    if runtime and runtime.config:
+        default_runtime.check_edit(work, runtime, placement.own, changes)
+    for change in changes if work.checking else ():
+        change.assume(work)
     steps = [change.step(work) for change in changes]
     if not machine.live or runtime is None:
         return steps
@@ -95,26 +93,6 @@ def end_trial(machine: Machine, journal: Journal) -> str | None:
     return problem
 
 
-def check_removal(machine: Machine, manager: PackageManager, transaction: Transaction) -> None:
-    """Raises if the default runtime would lose its program, after which no pod starts, ours included."""
-    runtime = find_runtime(machine) if transaction.remove else None
-    if runtime is None or not runtime.config:
-        return
-    in_force = config.place(machine, runtime, {}).in_force
-    name, program = runtime_settings.default_runtime(in_force)
-    path = machine.find_program(str(program)) if program else None
-    needed = manager.owners(path) if path else set()
-    # The toolkit's packages need each other, and a newer one may take an older one's place.
-    if runtime_settings.makes_nvidia_default(in_force):
-        toolkit = set(filter(is_toolkit, transaction.remove))
-        needed = needed - toolkit if any(map(is_toolkit, transaction.install)) else needed | toolkit
-    if lost := sorted(needed & {*transaction.remove}):
-        raise HostError(
-            f"will not remove {', '.join(lost)} while {name} is {runtime.name}'s default runtime, for no pod "
-            "could start: first make another one the default, or revert the item that chose it"
-        )
-
-
 def _cdi_is_ours_to_set(work: Work) -> bool:
     """Whether it is off, or on only because we keep it so. An item that decides the matter is obeyed."""
     machine, items = work.machine, [item for item in work.all_items if item != CDI_ITEM]
@@ -156,25 +134,3 @@ def _restart_and_try(machine: Machine, trial: RuntimeTrial) -> str | None:
     except HostError as error:
         return str(error)
     return service.sandbox_problem(machine, trial.runtime) if trial.started_sandboxes else None
-
-
-def _check_default_runtime(work: Work, placement: config.Placement) -> None:
-    """With a default runtime that cannot run, no pod starts on the node, ours included."""
-    machine, after = work.machine, placement.in_force | placement.own
-    name, program = runtime_settings.default_runtime(after)
-    name = name or "runc"
-    if not any(key[-1].startswith("default_runtime") or name in key for key in placement.own):
-        return
-    problem = None
-    if name not in ("runc", "crun") and not any("runtimes" in key and name in key for key in after):
-        problem = f"the default runtime {name!r} is not defined: add its table under runtimes"
-    elif program and not machine.has_program(str(program)):
-        problem = f"the default runtime's program {program} is missing: install it in an earlier item"
-    if problem and not work.packages_to_come:
-        if machine.live:
-            raise HostError(problem)
-        work.warnings.append(problem)
-    toolkit = values_in(machine.read(_TOOLKIT_CONFIG), _TOOLKIT_CONFIG)
-    closed = toolkit.get(("accept-nvidia-visible-devices-envvar-when-unprivileged",)) is False
-    if runtime_settings.makes_nvidia_default(after) and not closed:
-        work.warnings.append(OPEN_DEFAULT_RUNTIME)
