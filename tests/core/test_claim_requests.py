@@ -51,6 +51,7 @@ def test_a_setting_of_nvidias_that_has_no_effect_is_named():
         (request(memory=3000), [], "write 3000Mi"),
         (request(memory="4GB"), [], "not a quantity"),
         (request(compute=150), [], "from 0 to 100"),
+        (request(kind=MIG_CLASS, compute=50), [], "goes to one claim, whole"),
         (request(cores=25), [], "no capacity 'cores': use one of: memory, compute"),
         (request(), [config(priority="urgent")], r"config\[0\].*high, normal or low"),
     ],

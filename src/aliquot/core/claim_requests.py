@@ -78,6 +78,8 @@ def read_requests(claim: dict[str, Any]) -> list[ClaimRequest]:
 
 def _check(exactly: _Exactly) -> ClaimRequest | None:
     request = _read(exactly)
+    if request and request.mig and COMPUTE in exactly.capacity.requests:
+        raise InputError(f"a MIG device goes to one claim, whole: drop {COMPUTE}, or ask for {GPU_CLASS}")
     if request is None or request.mig:
         return request
     for name in exactly.capacity.requests.keys() - {MEMORY, COMPUTE}:
