@@ -228,7 +228,8 @@ def test_the_compute_mode_changes_only_by_the_setting_and_comes_back(node):
 
 
 @pytest.mark.parametrize("node", [{"version": "550.54.15"}], indirect=True)
-def test_an_older_driver_serves_one_user_and_an_idle_daemon_lets_go_of_it(node):
+@pytest.mark.parametrize("agent_away", [False, True])
+def test_an_older_driver_serves_one_user_and_an_idle_daemon_lets_go_of_it(node, agent_away):
     node.run_daemon()
     assert "one user at a time" in next(node.planner.notes())
     node.admit("job", "gpu-4gb", 0)
@@ -237,6 +238,8 @@ def test_an_older_driver_serves_one_user_and_an_idle_daemon_lets_go_of_it(node):
     node.settle()
     assert node.held(0) > 0
     node.pods.clear()
+    if agent_away:
+        node.restart_agent()
     node.settle()
     node.node.unload_driver()
 

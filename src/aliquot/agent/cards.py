@@ -23,6 +23,8 @@ class Card:
     ungranted_mib: int = 0
     withheld: str = ""
     """Why it takes no new pod, though those that have it can go on."""
+    taken: str = ""
+    """Why not even a pod that was given it a moment ago may start."""
 
     @property
     def memory_mib(self) -> int | None:

@@ -86,6 +86,10 @@ class Partitioner:
     def is_changing(self) -> bool:
         return self._applying or bool(self._due)
 
+    def is_removing(self, uuid: str) -> bool:
+        """Whether it is too late for a pod to keep it."""
+        return self._applying and uuid in self.withheld
+
     def _start_over(self) -> None:
         self._in_the_way: set[str] = set()
         self._need_reboot: set[int] = set()

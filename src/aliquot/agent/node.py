@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -207,7 +208,12 @@ class Agent:
         policy, node = self.policies.active, self.reporter.node
         request = read_request(policy, node.labels, self._config_maps.items, self.namespace)
         is_ours = not (self.policies.is_foreign or self.vms.chosen)
-        self.mig.follow(request if is_ours else None, self.holders, self.machine.hardware.pci)
+        machines = [
+            replace(machine, gpus=(gpu.uuid,))
+            for gpu in (self._inventory.devices if self._inventory else ())
+            for machine in self.vms.holders_of(gpu.pci_address)
+        ]
+        self.mig.follow(request if is_ours else None, [*self.holders, *machines], self.machine.hardware.pci)
         self.extra_labels["mig"] = {STATE_LABEL: self.mig.status.state.value} if self.mig.status else {}
 
     def _rules(self, inventory: Inventory) -> tuple[dict[str, SharingRule], list[str]]:
@@ -244,28 +250,36 @@ class Agent:
             self._checkpoint_error = error
 
     def _cards(self, gpus: list[GPU], rules: dict[str, SharingRule]) -> Iterator[Card]:
-        blocked = self.driver.problem or self.machine.runtime_problem or self._spec_problem
         for gpu in gpus:
             rule = rules[gpu.uuid]
             holders = tuple(holder for holder in self.holders if gpu.uuid in holder.gpus)
-            if fault := self.health.fault(gpu.uuid):
-                problem = f"{fault.reason}; held by {pod_names(holders)}" if holders else fault.reason
-            elif blocked:
-                problem = blocked.message
-            elif obstacle := self.dra.obstacle(gpu.uuid) or self.mps.problem_of(gpu.uuid):
-                problem = obstacle
-            else:
-                problem = "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
+            problem = self._problem(gpu, holders, self.mps.problem_of(gpu.uuid))
             # Only grants are sized by it, and elsewhere every change would be a write for nothing.
             ungranted = (
                 self.usage.ungranted_mib(gpu.uuid) if rule.offer in (Offer.FRACTIONAL, Offer.DRA) else 0
             )
-            yield Card(gpu, rule, holders, problem, ungranted, self._withheld(gpu))
+            yield Card(gpu, rule, holders, problem, ungranted, self._withheld(gpu), self._taken(gpu))
+
+    def _problem(self, gpu: GPU, holders: Sequence[Holder], from_mps: str) -> str:
+        if fault := self.health.fault(gpu.uuid):
+            return f"{fault.reason}; held by {pod_names(holders)}" if holders else fault.reason
+        if blocked := self.driver.problem or self.machine.runtime_problem or self._spec_problem:
+            return blocked.message
+        if obstacle := self.dra.obstacle(gpu.uuid) or from_mps:
+            return obstacle
+        return "" if self.health.passed(gpu.uuid) or gpu.mig_enabled else readiness.UNPROBED
 
     def _withheld(self, gpu: GPU) -> str:
         if machines := self.vms.holders_of(gpu.pci_address):
             return f"it is offered to containers once these machines have ended: {pod_names(machines)}"
         return "a new MIG layout is about to remove it" if gpu.uuid in self.mig.withheld else ""
+
+    def _taken(self, gpu: GPU) -> str:
+        if machines := self.vms.holders_of(gpu.pci_address):
+            return f"these machines have it: {pod_names(machines)}"
+        if self.mig.is_removing(gpu.uuid):
+            return "its MIG layout is being changed"
+        return "it is in MIG mode now: recreate the pod" if gpu.mig_enabled else ""
 
     def _write_gpu_spec(self) -> dict[str, list[str]]:
         """Returns each GPU's device files."""
@@ -385,11 +399,8 @@ class Agent:
         asked = [each for each in self._assignments if (each.resource, each.device_ids) == (resource, ids)]
         holders = [holder for holder in self.holders if holder.assignment in asked]
         for card in self.cards:
-            wanted = any(holder in holders for holder in card.holders)
-            if wanted and card.problem and not any(holder.running for holder in card.holders):
-                raise AliquotError(f"GPU {card.gpu.number} is not healthy: {card.problem}")
-            if wanted and (claimed := list(filter(self.dra.claims.is_prepared, card.holders))):
-                raise AliquotError(f"GPU {card.gpu.number} is still held by a claim of {pod_names(claimed)}")
+            if any(holder in holders for holder in card.holders):
+                self._check_usable(card, by_mps=any(holder.mps_parts for holder in holders))
         enforced = any(card.rule.enforce for card in self.cards if resource in card.rule.resources)
         if self._checkpoint_error and enforced:
             raise self._checkpoint_error
@@ -401,3 +412,14 @@ class Agent:
                 self.mps.check_serves(holder.gpus)
             if holder.ticket:
                 self.tenants.start(holder, self.cards, device_files)
+
+    def _check_usable(self, card: Card, *, by_mps: bool) -> None:
+        gpu = card.gpu
+        if card.taken:
+            raise AliquotError(f"GPU {gpu.number} cannot be used: {card.taken}")
+        # MPS may be waiting for this very pod to end, which it never does if its container cannot restart.
+        problem = self._problem(gpu, card.holders, "" if by_mps else self.mps.shuts_out_others(gpu.uuid))
+        if problem and not any(holder.running for holder in card.holders):
+            raise AliquotError(f"GPU {gpu.number} is not healthy: {problem}")
+        if claimed := list(filter(self.dra.claims.is_prepared, card.holders)):
+            raise AliquotError(f"GPU {gpu.number} is still held by a claim of {pod_names(claimed)}")

@@ -142,6 +142,8 @@ def check_room(grant: ClaimGrant, cards: Mapping[str, Card], prepared: Iterable[
     for uuid in dict.fromkeys(gpu.uuid for gpu in grant.gpus):
         if (card := cards.get(uuid)) is None:
             raise AliquotError(f"the driver no longer lists {uuid}: recreate the pod")
+        if card.taken:
+            raise AliquotError(f"GPU {card.gpu.number} cannot be used: {card.taken}")
         if card.problem:
             raise AliquotError(f"GPU {card.gpu.number} is not healthy: {card.problem}")
         if others := [holder for holder in card.holders if holder.claim is None]:

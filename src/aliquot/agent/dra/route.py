@@ -121,7 +121,9 @@ class Route:
         return self._chosen and any(map(answers, self._settings.plugin_folder.glob("nvidia-*.sock")))
 
     def _devices(self, gpus: list[GPU], inventory: Inventory | None) -> list[dict[str, object]]:
-        if inventory and (gpus, inventory) != self._described[0]:
+        if inventory is None:
+            return []
+        if (gpus, inventory) != self._described[0]:
             host, folder = self._settings.host, f"{self._settings.sysfs}/bus/pci/devices"
             devices = [
                 describe_device(gpu, inventory, host.resolve(f"{folder}/{gpu.pci_address}")) for gpu in gpus

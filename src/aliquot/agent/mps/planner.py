@@ -68,7 +68,14 @@ class Planner:
         self._obstacle: Problem | None = None
         self._clients: list[str] = []
         self._served_at: dict[str, float] = {}
-        self._used = self._replacing = self._replaced = False
+        self._replacing = self._replaced = False
+        # The last client may have gone while no agent ran. Its files are swept before we next look.
+        self._used = bool(self._grants())
+
+    def _grants(self) -> list[Grant]:
+        """Tenants' files stay until their pods are gone, whatever else we fail to learn."""
+        found = map(self._state.grant_of, self._state.tenant_ids())
+        return [grant for grant in found if grant and grant.mps]
 
     def follow(
         self,
@@ -81,9 +88,7 @@ class Planner:
         self._wanted = wanted = {uuid: rule for uuid, rule in rules.items() if rule.slices}
         if not wanted and not self._folder.exists():
             return
-        # Tenants' files stay until their pods are gone, whatever else we fail to learn.
-        found = map(self._state.grant_of, self._state.tenant_ids())
-        grants = [grant for grant in found if grant and grant.mps]
+        grants = self._grants()
         self._clients = sorted({grant.name.rpartition("/")[0] for grant in grants})
         self._look()
         self._consider_replacing()
@@ -164,17 +169,21 @@ class Planner:
 
     def problem_of(self, uuid: str) -> str:
         """Why the GPU cannot be offered, be it by MPS or in another way."""
-        setup, until = self._plan.setup, f"these have ended: {', '.join(self._clients)}"
         if uuid not in self._wanted:
-            return (
-                f"MPS has it in exclusive mode until {until}"
-                if uuid in setup.gpus and setup.exclusive
-                else ""
-            )
-        if self._clients and uuid not in setup.gpus:
-            return f"MPS can take it on once {until}"
+            return self.shuts_out_others(uuid)
+        if self._clients and uuid not in self._plan.setup.gpus:
+            return f"MPS can take it on once these have ended: {', '.join(self._clients)}"
         problem = self._daemon_problem()
         return "" if problem is None or (problem is _WAITING and self._in_grace(uuid)) else problem.message
+
+    def shuts_out_others(self, uuid: str) -> str:
+        """Why only MPS clients can use the GPU, if that is so."""
+        setup = self._plan.setup
+        planned = setup.gpus if setup.exclusive else ()
+        if uuid not in (*planned, *(self._status.made_exclusive if self._status else ())):
+            return ""
+        until = f"these have ended: {', '.join(self._clients)}" if self._clients else "its daemon lets go"
+        return f"MPS has it in exclusive mode until {until}"
 
     def notes(self) -> Iterator[str]:
         if self._status is None or self._daemon_problem() or not self._plan.setup.gpus:
