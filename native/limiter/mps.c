@@ -35,7 +35,9 @@ void aq_prepare_mps_client(const char *visible, const char *tenant_folder) {
     }
     if (!client) return;
     snprintf(pipes, sizeof pipes, "%s/mps", tenant_folder);
-    setenv(PIPE_VARIABLE, pipes, false);
+    /* On one machine that is a link, whose own path may be too long for a socket's address. */
+    char target[PATH_MAX];
+    setenv(PIPE_VARIABLE, realpath(pipes, target) ?: pipes, false);
     if (*limits) setenv(MEMORY_VARIABLE, limits, true);
     lower_threads(percent);
 }
