@@ -27,7 +27,7 @@ from aliquot.kube.client import Client, Selection
 from aliquot.kube.kinds import GPU_NODES, LEASES, NODES, PODS
 from aliquot.placement.replay import capacity, demand, draw, place_all
 from aliquot.placement.traces import CARD_MIB, read_nodes, read_pods
-from bench.scheduler_overhead import CARDS, pod_manifest, usual_shape
+from bench.scheduler_overhead import CARDS, PREFERRING, pod_manifest, usual_shape
 from tests.e2e.cluster import REPO, Cluster
 from tests.e2e.stand_ins import gpu_status, node_manifest
 
@@ -103,21 +103,17 @@ async def add_node(client, name, status, cpu="128", memory="1Ti"):
     await client.create(NODES, node)
 
 
-async def add_pod(client, name, containers):
-    spec = {
-        "containers": containers,
-        "schedulerName": SCHEDULER_NAME,
-        "tolerations": [{"operator": "Exists"}],
-    }
+async def add_pod(client, name, spec):
+    spec = spec | {"schedulerName": SCHEDULER_NAME, "tolerations": [{"operator": "Exists"}]}
     spec |= {"automountServiceAccountToken": False, "terminationGracePeriodSeconds": 0}
     await client.create(PODS, {"metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec})
 
 
-async def pods_per_second(cluster, client, extender, count):
+async def pods_per_second(cluster, client, extender, count, more):
     """Between the first and the last tenth of the binds, which leaves out the start of the processes."""
     chance = random.Random(1)
     manifests = {f"p{index}": pod_manifest(index, usual_shape(chance)) for index in range(count)}
-    await each_of(manifests, lambda name: add_pod(client, name, manifests[name]["spec"]["containers"]))
+    await each_of(manifests, lambda name: add_pod(client, name, manifests[name]["spec"] | more))
     bound = Selection(NAMESPACE, fields="spec.nodeName!=", metadata_only=True)
     version, times = (await anext(client.pages(PODS, bound)))["metadata"]["resourceVersion"], []
     with scheduling(cluster, extender):
@@ -131,13 +127,20 @@ async def pods_per_second(cluster, client, extender, count):
     return (count - 1 - 2 * edge) / (times[-1 - edge] - times[edge])
 
 
+def is_given_up(node):
+    return any(taint["key"] == "node.kubernetes.io/unreachable" for taint in node["spec"].get("taints", ()))
+
+
 async def throughput(cluster, client, options):
     names = [f"gpu-node-{index:04}" for index in range(500)]
     await each_of(names, lambda name: add_node(client, name, gpu_status(name, CARDS)))
-    ratios = []
+    # Nodes without a kubelet are tainted after a minute. That burst of writes must not fall into one round.
+    while not all(map(is_given_up, await client.list(NODES))):
+        await asyncio.sleep(5)
+    ratios, more = [], PREFERRING if options.preferring else {}
     for _ in range(options.rounds):
         nothing, ours = [
-            await pods_per_second(cluster, client, each, options.pods) for each in (NOTHING, OURS)
+            await pods_per_second(cluster, client, each, options.pods, more) for each in (NOTHING, OURS)
         ]
         ratios.append(ours / nothing)
         print(f"pods/s: do-nothing {nothing:.1f}, Aliquot {ours:.1f}, ratio {ratios[-1]:.2f}", flush=True)
@@ -183,7 +186,7 @@ async def packing(cluster, client, options):
     asked, points = 0, [100, 130]
     with scheduling(cluster, OURS):
         for index, request in enumerate(arrivals):
-            await add_pod(client, str(index), containers_for(request))
+            await add_pod(client, str(index), {"containers": containers_for(request)})
             asked += demand(request)
             if index == 0:
                 await allocated_once_settled()
@@ -204,6 +207,7 @@ def main():
     parser.add_argument("folder", type=Path, nargs="?", default=Path())
     parser.add_argument("--pods", type=int, default=1500)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--preferring", action="store_true", help="pods have a preferred node affinity")
     options = parser.parse_args()
     if options.what == "do-nothing-extender":
         asyncio.run(do_nothing_extender())

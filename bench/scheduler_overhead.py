@@ -31,6 +31,10 @@ from tests.e2e.stand_ins import gpu_status, node_manifest
 
 CARDS = 8
 
+_IN_ONE_ZONE = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}
+_TERMS = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _IN_ONE_ZONE}]}
+PREFERRING = {"affinity": {"nodeAffinity": _TERMS}}
+
 
 def usual_shape(chance):
     """One of 60, as when a cluster runs the replicas of some dozens of workloads."""
@@ -73,7 +77,10 @@ class Bindings:
 
 
 async def time_per_pod(nodes, shape, pods=600):
-    """From the bytes of each call to the bytes of its answer, plus the watch event of the bound pod."""
+    """From the bytes of each call to the bytes of its answer, plus the watch event of the bound pod.
+
+    Each pod has a preference, which is the longer way: all its nodes are scored.
+    """
     client, chance = Bindings(), random.Random(1)
     term = Term(SimpleNamespace(client=client, events=None), SchedulingSettings(), lambda: True)
 
@@ -115,6 +122,7 @@ async def time_per_pod(nodes, shape, pods=600):
 
     for index in range(pods):
         pod = pod_manifest(index, shape(chance))
+        pod["spec"] |= PREFERRING
         fitting = (await call("/filter", {"Pod": pod, "NodeNames": names}))["NodeNames"]
         node = (await call("/prioritize", {"Pod": pod, "NodeNames": fitting}))[0]["Host"]
         metadata = pod["metadata"]

@@ -3,11 +3,12 @@
 import math
 
 import pytest
-from msgspec import structs
+from msgspec import convert, structs
 
 from aliquot.controller.scheduling import choices
 from aliquot.controller.scheduling.books import Books, NoRoom, OverQuota
 from aliquot.controller.scheduling.granting import Granter
+from aliquot.controller.scheduling.preferences import PodToPlace
 from aliquot.controller.scheduling.records import Amount, NodeRecord, record_pod
 from aliquot.controller.settings import SchedulingSettings
 from aliquot.core.gpunode import Offer
@@ -15,7 +16,7 @@ from aliquot.core.pod_grants import GRANT_ANNOTATION
 from aliquot.core.requests import Defaults
 from aliquot.kube.errors import Conflict, Unreachable
 from tests.e2e.stand_ins import gpu_status
-from tests.pods import container, pod
+from tests.pods import container, manifest, pod
 
 
 def books_of(**nodes):
@@ -99,6 +100,36 @@ def test_a_bare_request_prefers_whole_nodes_and_keeps_its_type_there():
     books = books_of(parts={}, t4={"offer": Offer.WHOLE}, a100={"offer": Offer.WHOLE, "model": "A100"})
     asked = job("a", container(gpu=1), annotations={"nvidia.com/use-gputype": "T4"})
     assert choices.best(books, asked, ["parts", "a100", "t4"], 10) == ["t4", "parts"]
+
+
+def test_the_best_node_stands_alone_unless_the_scheduler_might_choose_another():
+    books, names = books_of(a={}, b={}, whole={"offer": Offer.WHOLE}), ["whole", "b", "a"]
+    share = job("share", container(mem=1000))
+    (best,) = choices.best(books, share, names, 1)
+    assert choices.contending(books, share, names) == [best]
+    assert choices.contending(books, job("bare", container(gpu=1)), names) == names
+    books.see_node(best, None, NodeRecord(64000, 1 << 20, last_resort=True))
+    assert choices.contending(books, share, names) == ["b", "a"]
+
+
+PREFERRED = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({"volumes": [{"name": "scratch", "emptyDir": {}}], "nodeSelector": {"zone": "a"}}, False),
+        ({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {}}}}, False),
+        ({"affinity": {"nodeAffinity": PREFERRED}}, True),
+        ({"affinity": {"podAntiAffinity": PREFERRED}}, True),
+        ({"topologySpreadConstraints": [{"maxSkew": 1}]}, True),
+        ({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}, True),
+        ({"volumes": [{"name": "data", "ephemeral": {"volumeClaimTemplate": {}}}]}, True),
+        ({"resourceClaims": [{"name": "nic"}]}, True),
+    ],
+)
+def test_what_the_scheduler_scores_counts_as_a_preference(spec, expected):
+    assert convert(manifest(container(mem=1), **spec), PodToPlace).may_prefer_nodes is expected
 
 
 class FailingBinds:

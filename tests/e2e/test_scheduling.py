@@ -150,6 +150,16 @@ def test_a_preferred_node_wins_over_better_packing(nodes, jobs):
     assert (jobs.node("choosy"), jobs.node("easy")) == ("idle", "busy")
 
 
+def test_a_node_that_asks_to_be_avoided_loses_despite_better_packing(cluster, nodes, jobs):
+    nodes.add("busy")
+    cluster.kubectl("taint", "node", "busy", "DeletionCandidateOfClusterAutoscaler=1:PreferNoSchedule")
+    nodes.add("idle")
+    jobs.place("first", {"gpumem": 8000}, **on_card("busy-0"))
+    packed = {"annotations": {"hami.io/node-scheduler-policy": "binpack"}}
+    jobs.add("second", {"gpumem": 1000}, **packed)
+    assert jobs.node("second") == "idle"
+
+
 def test_a_bare_request_fits_every_kind_of_node(nodes, jobs):
     nodes.add("whole", cards=1, offer=Offer.WHOLE)
     nodes.add("sliced", cards=1, offer=Offer.TIME_SLICING, replicas=2)

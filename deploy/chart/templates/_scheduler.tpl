@@ -21,6 +21,8 @@ profiles:
     pluginConfig:
       - name: PodTopologySpread
         args: {defaultingType: List, defaultConstraints: []}
+      - name: InterPodAffinity
+        args: {ignorePreferredTermsOfExistingPods: true}
 extenders:
   - urlPrefix: http://127.0.0.1:8081
     filterVerb: filter

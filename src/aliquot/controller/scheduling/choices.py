@@ -16,13 +16,23 @@ _OTHER_KIND_OF_NODE = -1e9
 
 
 def fitting(books: Books, pod: PodRecord, names: Sequence[str]) -> list[str]:
-    costs, _ = _costs(books, pod, names)
-    return [name for name, fits in zip(names, np.isfinite(costs).tolist(), strict=True) if fits]
+    return _fitting(names, _costs(books, pod, names)[0])
 
 
 def best(books: Books, pod: PodRecord, names: Sequence[str], count: int) -> list[str]:
+    return _best(names, *_costs(books, pod, names), count)
+
+
+def contending(books: Books, pod: PodRecord, names: Sequence[str]) -> list[str]:
+    """For a pod with no preferences of its own: the best node alone, if no score could put another first.
+
+    Given one node, the scheduler scores none and saves its second call to us.
+    """
     costs, rows = _costs(books, pod, names)
-    return [names[index] for index in np.lexsort((rows, costs))[:count] if costs[index] < np.inf]
+    winners = _best(names, costs, rows, 1) if pod.request else []
+    if winners and books.fleet.get(winners[0]) and not books.nodes[winners[0]].last_resort:
+        return winners
+    return _fitting(names, costs)
 
 
 def reasons(books: Books, pod: PodRecord, names: Sequence[str]) -> dict[str, str]:
@@ -46,6 +56,14 @@ def reasons(books: Books, pod: PodRecord, names: Sequence[str]) -> dict[str, str
                 state = name if by_uuid else (len(node.cards), fleet.state_of(name))
                 found[name] = by_state[state] = by_state.get(state) or main_obstacle(node, request)
     return found
+
+
+def _fitting(names: Sequence[str], costs: Floats) -> list[str]:
+    return [name for name, fits in zip(names, np.isfinite(costs).tolist(), strict=True) if fits]
+
+
+def _best(names: Sequence[str], costs: Floats, rows: Indexes, count: int) -> list[str]:
+    return [names[index] for index in np.lexsort((rows, costs))[:count] if costs[index] < np.inf]
 
 
 def _costs(books: Books, pod: PodRecord, names: Sequence[str]) -> tuple[Floats, Indexes]:

@@ -9,6 +9,7 @@ from aiohttp import web
 from aliquot.controller.scheduling import choices
 from aliquot.controller.scheduling.books import about_one_node
 from aliquot.controller.scheduling.preemption import Budgets, plan_on
+from aliquot.controller.scheduling.preferences import PodToPlace
 from aliquot.controller.scheduling.records import PodRecord, record_pod
 from aliquot.controller.scheduling.term import Term
 from aliquot.core.errors import AliquotError, InputError
@@ -28,7 +29,7 @@ class _Message(msgspec.Struct, rename="pascal"):
 
 
 class _Candidates(_Message):
-    pod: Pod
+    pod: PodToPlace
     node_names: list[str]
 
 
@@ -95,7 +96,8 @@ class Extender:
             return _none_fits(
                 dict.fromkeys(call.node_names, f"node(s) cannot serve a faulty request: {error}")
             )
-        if names := choices.fitting(term.books, pod, call.node_names):
+        choose = choices.fitting if call.pod.may_prefer_nodes else choices.contending
+        if names := choose(term.books, pod, call.node_names):
             term.room.leave(pod.uid)
             return {"NodeNames": names}
         term.room.enter(pod, call.node_names)

@@ -183,6 +183,8 @@ class NodeRecord(NamedTuple):
     """UUIDs of cards."""
     shown: Amount | None = None
     """The `gpumem` and `gpucores` in its capacity."""
+    last_resort: bool = False
+    """It has a `PreferNoSchedule` taint, such as an autoscaler's on a node that it means to remove."""
 
 
 def record_node(node: Object) -> NodeRecord:
@@ -195,6 +197,7 @@ def record_node(node: Object) -> NodeRecord:
         int(parse_quantity(allocatable.get("memory", 0)) / MIB),
         _shared(frozenset(cordoned)),
         shown if MEMORY in capacity or CORES in capacity else None,
+        any(taint["effect"] == "PreferNoSchedule" for taint in node.get("spec", {}).get("taints") or ()),
     )
 
 
