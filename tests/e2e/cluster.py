@@ -243,6 +243,17 @@ class Cluster:
                     kill = ["ctr", "-n", "k8s.io", "tasks", "kill", "--all", "--signal=SIGKILL", task]
                     self.on(pod["spec"]["nodeName"], *kill, check=False)
 
+    @contextmanager
+    def agent_asleep(self, node):
+        self.ready_pod("agent", node)
+        _, processes = wait_for(lambda: self.process_ids("agent", node), "the agent's processes")
+        # By ID and not through containerd, which may be down when it is time to wake them.
+        self.on(node, "sh", "-c", 'kill -s STOP "$@"', "sh", *processes, check=False)
+        try:
+            yield
+        finally:
+            self.on(node, "sh", "-c", 'kill -s CONT "$@"', "sh", *processes, check=False)
+
     def process_ids(self, component, node=""):
         """The node of the agent or the controller, and the IDs there of its container's processes."""
         pod = self.ready_pod(component, node)

@@ -2,13 +2,15 @@
 
 import json
 import re
+import time
 
 import pytest
 
 from aliquot.agent.dra.checkpoint import PATH as CHECKPOINT
 from aliquot.kube import draining
 from aliquot.kube.client import Client
-from aliquot.kube.kinds import PODS, RESOURCE_SLICES
+from aliquot.kube.kinds import EVENTS, PODS, RESOURCE_SLICES
+from aliquot.kubelet.dra_plugin import FOLDER_NAME, SOCKET_NAME
 from tests.claims import claim, claiming, request
 from tests.e2e.dra import CLAIM_TEMPLATES, add_claim, by_claims, create_with_claim, listed, user_of
 from tests.e2e.examples import Example
@@ -159,6 +161,19 @@ class TestOnTheRoute:
         assert "nodeName" not in pods.get("fourth")["spec"]
         pods.delete("c")
         assert described(pods.output("fourth"))["total"] == 4000
+
+    def test_the_kubelet_is_woken_for_a_pod_that_came_while_the_agent_was_away(self, cluster, pods):
+        def failures():
+            events = cluster.list(EVENTS, pods.namespace, fields="reason=FailedPrepareDynamicResources")
+            return sum(event["count"] for event in events)
+
+        with cluster.agent_asleep(NODE):
+            cluster.on(NODE, "rm", f"/var/lib/kubelet/{FOLDER_NAME}/{SOCKET_NAME}")
+            time.sleep(2)  # the kubelet looks at its plugins every second
+            create_with_claim(pods, "early", DESCRIBE, NODE, memory="2Gi")
+            wait_for(failures, "the kubelet's first try")
+            wait_for(lambda: failures() > 1, "another before its own, which takes a minute", timeout=55)
+        assert described(pods.output("early"))["total"] == 2048
 
     def test_nothing_leaks_when_agent_and_kubelet_die_between_prepare_and_start(self, cluster, pods):
         # The kubelet has a pod's claims prepared before its first init container runs.

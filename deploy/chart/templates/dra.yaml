@@ -14,6 +14,13 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
+  {{- else }}
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, patch]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from aiohttp import web
 
-from aliquot.controller import crds, evictions, node_setup, policy, runtime_classes
+from aliquot.controller import claim_retries, crds, evictions, node_setup, policy, runtime_classes
 from aliquot.controller.context import Context, Work
 from aliquot.controller.scheduling import part as scheduling
 from aliquot.controller.webhook import part as webhook
@@ -20,6 +20,7 @@ PARTS: tuple[Callable[[Context], None], ...] = (
     scheduling.install,
     webhook.install,
     evictions.install,
+    claim_retries.install,
     # Node set-up
     node_setup.install,
 )

@@ -25,16 +25,10 @@ def killed(daemon):
 @contextmanager
 def watches_expire(cluster, node, _):
     """A new API server has no history, so an agent that slept through the changes has to list again."""
-    cluster.ready_pod("agent", node)
-    _, processes = wait_for(lambda: cluster.process_ids("agent", node), "the agent's processes")
-    # By ID and not through containerd, which may be down when it is time to wake them.
-    cluster.on(node, "sh", "-c", 'kill -s STOP "$@"', "sh", *processes, check=False)
-    try:
+    with cluster.agent_asleep(node):
         yield
         cluster.kill("apiserver")
         wait_for_api_server(cluster)
-    finally:
-        cluster.on(node, "sh", "-c", 'kill -s CONT "$@"', "sh", *processes, check=False)
 
 
 @contextmanager

@@ -1,0 +1,63 @@
+"""Waking the kubelet for a pod whose claims it could not prepare because the agent was away.
+
+Left alone, it tries again after 60 to 90 s. A change to the pod makes it try at once, and agents may not
+change pods.
+"""
+
+from typing import NamedTuple
+
+from aliquot.controller.context import Context
+from aliquot.core.claims import DRIVER
+from aliquot.kube.client import Selection
+from aliquot.kube.informer import Informer
+from aliquot.kube.kinds import EVENTS, PODS, Object
+from aliquot.kube.reconciler import Reconciler
+
+ANNOTATION = "aliquot.dev/prepare-retry"
+_PAUSE_SECONDS = 4
+_MOST_RETRIES = 15
+"""The kubelet drops a pod's events after 25 in a row, and the user may need the later ones."""
+_AGENT_AWAY = (
+    f"DRA driver {DRIVER} is not registered",
+    "NodePrepareResources: rpc error: code = Unavailable",
+)
+
+
+class Failure(NamedTuple):
+    node: str
+    namespace: str
+    name: str
+    uid: str
+    times: int
+
+
+def read_failure(event: Object) -> Failure | None:
+    """None where trying again sooner would not help."""
+    pod, times = event["involvedObject"], event.get("count", 1)
+    if times > _MOST_RETRIES or not any(words in event.get("message", "") for words in _AGENT_AWAY):
+        return None
+    node = event.get("source", {}).get("host", "")
+    return Failure(node, event["metadata"]["namespace"], pod.get("name", ""), pod.get("uid", ""), times)
+
+
+def install(context: Context) -> None:
+    async def reconcile(event: str) -> None:
+        failure = failures.items.get(event)
+        if failure is None or failure.node not in context.gpu_nodes.items:
+            return
+        pod = await context.client.find(PODS, failure.name, failure.namespace)
+        if pod and pod["metadata"].get("uid") == failure.uid and pod["status"]["phase"] == "Pending":
+            # One value for each failure, so that a new leader repeats nothing.
+            annotations = {ANNOTATION: f"{event.rpartition('.')[2]}-{failure.times}"}
+            patch = {"metadata": {"uid": failure.uid, "annotations": annotations}}
+            await context.client.patch(PODS, failure.name, patch, failure.namespace)
+
+    def see(event: str, _: Failure | None, new: Failure | None) -> None:
+        if new:
+            loop.wake(event, after=_PAUSE_SECONDS)
+
+    loop = Reconciler("retrying after", reconcile)
+    selection = Selection(fields="involvedObject.kind=Pod,reason=FailedPrepareDynamicResources")
+    failures = Informer(context.client, EVENTS, read_failure, selection)
+    failures.on_change(see)
+    context.as_leader += [failures.run, loop.run]
