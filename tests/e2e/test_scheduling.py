@@ -156,8 +156,10 @@ def test_a_node_that_asks_to_be_avoided_loses_despite_better_packing(cluster, no
     nodes.add("idle")
     jobs.place("first", {"gpumem": 8000}, **on_card("busy-0"))
     packed = {"annotations": {"hami.io/node-scheduler-policy": "binpack"}}
-    jobs.add("second", {"gpumem": 1000}, **packed)
-    assert jobs.node("second") == "idle"
+    only_hard_taints = [{"operator": "Exists", "effect": effect} for effect in ("NoSchedule", "NoExecute")]
+    jobs.add("heeding", {"gpumem": 1000}, tolerations=only_hard_taints, **packed)
+    jobs.add("tolerant", {"gpumem": 1000}, **packed)
+    assert (jobs.node("heeding"), jobs.node("tolerant")) == ("idle", "busy")
 
 
 def test_a_bare_request_fits_every_kind_of_node(nodes, jobs):
