@@ -1,13 +1,13 @@
-"""Waking the kubelet for a pod whose claims it could not prepare because the agent was away.
+"""Waking the kubelet for a pod whose claims it could not prepare on a node whose GPUs go out by DRA.
 
-Left alone, it tries again after 60 to 90 s. A change to the pod makes it try at once, and agents may not
-change pods.
+Most causes pass within seconds, such as a restart of the agent or of the API server, but the kubelet tries
+again only after 60 to 90 s. A change to the pod makes it try at once, and agents may not change pods.
 """
 
 from typing import NamedTuple
 
 from aliquot.controller.context import Context
-from aliquot.core.claims import DRIVER
+from aliquot.core.gpunode import Offer
 from aliquot.kube.client import Selection
 from aliquot.kube.informer import Informer
 from aliquot.kube.kinds import EVENTS, PODS, Object
@@ -17,10 +17,6 @@ ANNOTATION = "aliquot.dev/prepare-retry"
 _PAUSE_SECONDS = 4
 _MOST_RETRIES = 15
 """The kubelet drops a pod's events after 25 in a row, and the user may need the later ones."""
-_AGENT_AWAY = (
-    f"DRA driver {DRIVER} is not registered",
-    "NodePrepareResources: rpc error: code = Unavailable",
-)
 
 
 class Failure(NamedTuple):
@@ -32,18 +28,22 @@ class Failure(NamedTuple):
 
 
 def read_failure(event: Object) -> Failure | None:
-    """None where trying again sooner would not help."""
+    """None once it looks lasting."""
     pod, times = event["involvedObject"], event.get("count", 1)
-    if times > _MOST_RETRIES or not any(words in event.get("message", "") for words in _AGENT_AWAY):
+    if times > _MOST_RETRIES:
         return None
     node = event.get("source", {}).get("host", "")
     return Failure(node, event["metadata"]["namespace"], pod.get("name", ""), pod.get("uid", ""), times)
 
 
 def install(context: Context) -> None:
+    def is_on_the_route(node: str) -> bool:
+        status = context.gpu_nodes.items.get(node)
+        return status is not None and any(gpu.offer is Offer.DRA for gpu in status.gpus)
+
     async def reconcile(event: str) -> None:
         failure = failures.items.get(event)
-        if failure is None or failure.node not in context.gpu_nodes.items:
+        if failure is None or not is_on_the_route(failure.node):
             return
         pod = await context.client.find(PODS, failure.name, failure.namespace)
         if pod and pod["metadata"].get("uid") == failure.uid and pod["status"]["phase"] == "Pending":
