@@ -170,7 +170,7 @@ _samplers: WeakKeyDictionary[NVML, dict[str, _Sampler]] = WeakKeyDictionary()
 
 
 def take_samples(nvml: NVML, uuids: Iterable[str]) -> dict[str, Sample]:
-    """Rates are since the last call with this session, which should be at least 0.1 s ago."""
+    """Rates are since the last call with this `nvml`, which should be at least 0.1 s ago."""
     samplers, samples = _samplers.setdefault(nvml, {}), {}
     for uuid in uuids:
         try:
