@@ -42,9 +42,24 @@ def test_busy_tenants_divide_the_gpu_by_their_percent(machine, flags, parts):
     divide_as(machine, busy(machine, *flags), parts)
 
 
+def keeps_a_little(machine, actor):
+    """Three windows in a row, since a single one also passes on the way from half to nothing."""
+    return all(0.5 < machine.gpu_percent(actor, seconds=1)[0] < 10 for _ in range(3))
+
+
 def test_a_tenant_without_a_percent_never_starves(machine):
-    _, other = busy(machine, "--compute 100", "")
-    eventually(lambda: 0.5 < machine.gpu_percent(other, seconds=1)[0] < 10)
+    actors = [machine.run(flags).started() for flags in ("--compute 100", "")]
+    time.sleep(1)  # for each to notice the other
+    for actor in actors:
+        actor("keep_busy()")
+    eventually(lambda: keeps_a_little(machine, actors[1]))
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known fault: see docs/limits.md")
+def test_nor_does_one_that_joins_a_tenant_with_a_long_queue(machine):
+    busy(machine, "--compute 100")
+    (other,) = busy(machine, "")
+    eventually(lambda: keeps_a_little(machine, other), seconds=15)
 
 
 def test_work_that_is_launched_slowly_runs_beside_a_busy_tenant_without_taking_turns(machine):
