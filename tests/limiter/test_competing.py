@@ -55,11 +55,10 @@ def test_a_tenant_without_a_percent_never_starves(machine):
     eventually(lambda: keeps_a_little(machine, actors[1]))
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known fault: see docs/limits.md")
-def test_nor_does_one_that_joins_a_tenant_with_a_long_queue(machine):
-    busy(machine, "--compute 100")
-    (other,) = busy(machine, "")
-    eventually(lambda: keeps_a_little(machine, other), seconds=15)
+@pytest.mark.parametrize("order", [("--compute 100", ""), ("", "--compute 100")])
+def test_nor_does_it_when_the_first_to_come_has_a_long_queue(machine, order):
+    actors = {flags: busy(machine, flags)[0] for flags in order}
+    eventually(lambda: keeps_a_little(machine, actors[""]), seconds=40)
 
 
 def test_work_that_is_launched_slowly_runs_beside_a_busy_tenant_without_taking_turns(machine):

@@ -93,8 +93,25 @@ int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, 
     return total > own ? (int)aq_clamp((int64_t)(100 * own / total + 0.5), 1, 99) : 0;
 }
 
+/* Where turns have no say in who runs, the rival that is furthest behind; else NULL. */
+static const struct aq_claim *unscheduled_rival(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
+    const struct aq_claim *last = NULL;
+    bool unscheduled = self->backlog;
+    for (const struct aq_claim *other = others; other < others + count; other++) {
+        bool overruns = other->priority == self->priority && other->leases[AQ_OVERRUNNING];
+        unscheduled |= overruns;
+        if ((overruns || is_rival(self, other)) && !other->light && (!last || goes_before(other, last))) last = other;
+    }
+    return unscheduled ? last : NULL;
+}
+
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {
-    return self->virtual_time + (uint64_t)as_virtual(held, weight(self, self, others, count));
+    double own = weight(self, self, others, count);
+    int64_t charge = as_virtual(held, own);
+    /* At a weight of 2, each second that the driver's time slices hand us would cost a wait of 50. */
+    const struct aq_claim *rival = unscheduled_rival(self, others, count);
+    if (rival) charge = aq_clamp(as_virtual(2 * AQ_QUANTUM, own) - lead(self->virtual_time, rival->virtual_time), 0, charge);
+    return self->virtual_time + (uint64_t)charge;
 }
 
 /* The rival that is furthest behind, or else whoever ran last, if that was after us. */

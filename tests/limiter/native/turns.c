@@ -166,6 +166,34 @@ static void light_tenants(void) {
     CHECK(aq_fair_percent(&light, &heavy, 1) == 25 && aq_fair_percent(&light, &low, 1) == 0);
 }
 
+/* Plays out ten seconds of the driver's time slices, and returns how long `small` then waits for `large`. */
+static int64_t wait_after_slices(struct aq_claim small, struct aq_claim large) {
+    for (int64_t time = 0; time < 10 * AQ_SECOND; time += AQ_MS) {
+        small.virtual_time = aq_after_holding(&small, &large, 1, AQ_MS / 2);
+        large.virtual_time = aq_after_holding(&large, &small, 1, AQ_MS / 2);
+    }
+    small = (struct aq_claim){.id = 1, .virtual_time = small.virtual_time, .leases[AQ_WAITING] = 1};
+    large = (struct aq_claim){.id = 2, .percent = 100, .virtual_time = large.virtual_time, .leases[AQ_WAITING] = 1};
+    int64_t waited = 0;
+    for (; aq_whom_to_wait_for(&small, &large, 1) == 0; waited += AQ_MS)
+        large.virtual_time = aq_after_holding(&large, &small, 1, AQ_MS);
+    return waited;
+}
+
+static void time_slices(void) {
+    struct aq_claim running = {.leases[AQ_RUNNING] = 1}, overrunning = {.leases[AQ_OVERRUNNING] = 1};
+    struct aq_claim large = overrunning;
+    large.percent = 100;
+    CHECK(wait_after_slices(running, large) < AQ_SECOND);
+
+    /* Its own long kernels a tenant pays for in full, but not what it had queued while it was alone. */
+    large = running;
+    large.percent = 100;
+    CHECK(wait_after_slices(overrunning, large) > 200 * AQ_SECOND);
+    overrunning.backlog = true;
+    CHECK(wait_after_slices(overrunning, large) < AQ_SECOND);
+}
+
 int main(void) {
     shares();
     waking();
@@ -174,4 +202,5 @@ int main(void) {
     damaged_records();
     wrapping();
     light_tenants();
+    time_slices();
 }
