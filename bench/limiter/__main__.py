@@ -8,13 +8,13 @@ import time
 import traceback
 from pathlib import Path
 
-from bench.limiter import alone, report, together, under_mps
+from bench.limiter import alone, report, together, under_mps, watched
 from bench.limiter.card import Card
 from bench.limiter.systems import MPS, SCRATCH, Aliquot, Bare, Peer
 
 ALONE = [alone.memory, alone.programs, alone.calls, alone.start_up, alone.caps, alone.throughput]
 TOGETHER = [together.shares, together.tail, together.sixteen, together.contended_launch, together.faults]
-CASES = {case.__name__: case for case in [*ALONE, *TOGETHER, under_mps.mps]}
+CASES = {case.__name__: case for case in [*ALONE, *TOGETHER, under_mps.mps, watched.monitor]}
 
 
 def main():
@@ -52,7 +52,8 @@ def main():
         print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
     shutil.rmtree(SCRATCH)
     report.show(results, options.output.parent)
-    return failed or not all(results.get("mps", {}).get("targets", {}).values())
+    targets = [results[name].get("targets", {}) for name in CASES if name in results]
+    return failed or not all(met for case in targets for met in case.values())
 
 
 sys.exit(main())

@@ -31,6 +31,10 @@ def _each(by_case, describe):
     return {case: {system: describe(row, system) for system in row} for case, row in by_case.items()}
 
 
+def _targets(results):
+    _table("Target", {name: {"met": "yes" if met else "NO"} for name, met in results["targets"].items()})
+
+
 def memory(results):
     def describe(_, answer):
         return answer.get("error") or f"{answer['held_mib']:.0f} (peak {answer['peak_mib']:.0f})"
@@ -78,9 +82,15 @@ def tail(results):
         run = row[system]
         return f"{run['p99']:.2f} ms ({run['p99'] / results['alone']['p99']:.2f}x), {run['background']:.0f}%"
 
-    _table(
-        "p99, background", _each({name: row for name, row in results.items() if Bare.name in row}, describe)
-    )
+    def divide(row, system):
+        requests = sorted(zip(row[system]["latencies"], row[system]["launching"], strict=True))
+        total, launching = map(fmean, zip(*requests[-len(requests) // 20 :], strict=True))
+        return f"{launching:.2f} + {total - launching:.2f}"
+
+    backgrounds = {name: row for name, row in results.items() if Bare.name in row}
+    _table("p99, background", _each(backgrounds, describe))
+    alone = {"none": {Bare.name: results["alone"]}}
+    _table("Slowest 5%, ms in the launch + after it", _each(alone | backgrounds, divide))
 
 
 def sixteen(results):
@@ -103,7 +113,16 @@ def mps(results):
 
     _table("MiB on the card, under a limit of", _by_case(results["memory"], held))
     _table("Two tenants' throughput in each run, % of plain MPS", _each(results["rates"], speed))
-    _table("Target", {name: {"met": "yes" if met else "NO"} for name, met in results["targets"].items()})
+    _targets(results)
+
+
+def monitor(results):
+    sources = ("aliquot metrics", "nvidia-smi")
+    _table(
+        "Figure", {name: dict(zip(sources, pair, strict=True)) for name, pair in results["device"].items()}
+    )
+    _table("% of GPU time", _each(results["gpu_time"], lambda row, source: f"{row[source]:.1f}"))
+    _targets(results)
 
 
 def _plot_shares(axes, results):
@@ -128,7 +147,7 @@ def _plot_tail(axes, results):
 def show(results, folder):
     tables = {
         table.__name__: table
-        for table in (memory, programs, calls, caps, throughput, shares, tail, sixteen, mps)
+        for table in (memory, programs, calls, caps, throughput, shares, tail, sixteen, mps, monitor)
     }
     for name, result in results.items():
         tables.get(name, lambda result, name=name: print(f"\n{name}: {result}"))(result)

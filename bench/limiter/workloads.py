@@ -108,20 +108,23 @@ def kernel_lengths(step):
 
 def serve(step, start, measure_from, until):
     """One request every 20 ms on average, at random times so that none falls into step with a neighbour."""
-    draws, latencies, arrival = random.Random(1), [], start
+    draws, latencies, launching, arrival = random.Random(1), [], [], start
     while (arrival := arrival + draws.uniform(0.010, 0.030)) < until:
         time.sleep(max(arrival - time.monotonic(), 0))
         began = time.monotonic()
         step()
+        launched = time.monotonic()
         torch.cuda.synchronize()
         if began >= measure_from:
             latencies.append(1000 * (time.monotonic() - began))
+            launching.append(1000 * (launched - began))
         if time.monotonic() > until:
             break
     return {
         "p50": statistics.median(latencies),
         "p99": numpy.percentile(latencies, 99),
         "latencies": latencies,
+        "launching": launching,
     }
 
 
