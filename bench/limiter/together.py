@@ -88,14 +88,14 @@ def tail(card, systems, options):
             with in_turn(system, group) as (server, background):
                 load([server, background], ["graph replay", "training"])
                 if system is systems[0]:
-                    results["alone"] = _serve_beside(server, None, None, options.seconds * 2)
+                    results["alone"] = _serve_beside(server, None, None, options.seconds * 4)
                 for name in ("training", *(LONG_BACKGROUNDS if system in systems[:2] else ())):
                     if name != "training":
                         background.ask(load=name)
                     if name not in alone:
                         alone[name] = race([background], [name], 0.5, options.seconds / 2)[0]
                     answer = _serve_beside(
-                        server, background, name, options.seconds * (3 if name == "training" else 1)
+                        server, background, name, options.seconds * (6 if name == "training" else 1)
                     )
                     answer["background"] = 100 * answer.pop("rate") / alone[name]
                     results.setdefault(name, {})[system.name] = answer
@@ -130,10 +130,10 @@ def contended_launch(card, systems, options):
 
 
 def faults(card, systems, options):
-    """The survivor's longest step, in ms, when a high-priority neighbour fails in the middle of its work."""
+    """The survivor's longest wait for a step, in ms, after a high-priority neighbour has failed at work."""
     results = {}
     for fault in (signal.SIGSTOP, signal.SIGKILL):
-        with tenants(systems[:2], [Share(), Share(compute=90, high=True)]) as groups:
+        with tenants(systems[:2], [Share(), Share(high=True)]) as groups:
             for system, group in zip(systems, groups, strict=False):
                 with in_turn(system, group) as (survivor, victim):
                     load([survivor, victim], ["small matmuls"] * 2)

@@ -93,7 +93,7 @@ def run(step, start, measure_from, until):
         previous = event
     torch.cuda.synchronize()
     first, last = numpy.interp([measure_from, until], finished, range(len(finished)))
-    longest = numpy.diff(finished)[max(int(first), 1) :].max(initial=0)
+    longest = numpy.diff(numpy.maximum(finished, measure_from)).max(initial=0)
     return {"rate": (last - first) / (until - measure_from), "longest_ms": 1000 * longest}
 
 

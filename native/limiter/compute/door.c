@@ -19,32 +19,49 @@ static bool has_knocked(const struct aq_door *door) {
     return false;
 }
 
+/* A stream knocks a moment before it tries the door. Shut out in between, with its knock wiped, it would
+ * stand there unnoticed. So the door is shut only after such a moment without a knock. */
+static void wipe_knocks(struct aq_door *door, int64_t since) {
+    do {
+        for (int index = 0; index < AQ_DOOR_WORDS; index++) word_of(door, index)[KNOCKED] = false;
+        for (int64_t until = aq_now() + AQ_KNOCK_TIME; aq_now() < until;) continue;
+    } while (has_knocked(door) && aq_now() < since + AQ_DOOR_SPACING);
+}
+
 static void set_shut(struct aq_door *door, struct aq_record_head *head, bool shut, int64_t now) {
     if (shut == aq_door_is_shut(door)) return;
     head->parked = false;
-    for (int index = 0; index < AQ_DOOR_WORDS; index++) {
-        word_of(door, index)[KNOCKED] = false;
-        word_of(door, index)[SHUT] = shut;
-    }
+    if (shut) wipe_knocks(door, now);
+    for (int index = 0; index < AQ_DOOR_WORDS; index++) word_of(door, index)[SHUT] = shut;
     door->time_shut += shut ? -now : now;
     while (shut && !has_knocked(door) && head->leases[AQ_RUNNING] && aq_now() < now + AQ_PARKING_TIME) continue;
     head->parked = shut;
 }
 
+/* A core that has idled for long takes up to 100 µs to wake, which every urgent request would wait for.
+ * So naps are short while both we and a higher priority have had work in the last second. */
+static int64_t longest_nap(const struct aq_record_head *head, const struct aq_snapshot *higher, int64_t now) {
+    for (size_t index = 0; index < higher->count; index++)
+        if (now - aq_min(head->active_at, higher->claims[index].active_at) < AQ_SECOND) return AQ_DOORMAN_NAP;
+    return AQ_LEASE;
+}
+
 static void *mind_door(void *argument) {
     struct aq_gate *gate = argument;
+    struct aq_record_head *head = &gate->gpu->file.record->head;
     struct aq_snapshot snapshot;
     for (;;) {
         int64_t now = aq_now();
         aq_snapshot_neighbours(&gate->neighbours, gate->gpu->priority + 1, now, &snapshot);
         size_t busy = 0;
         while (busy < snapshot.count && !aq_contends(&snapshot.claims[busy])) busy++;
-        set_shut(&gate->door, &gate->gpu->file.record->head, busy < snapshot.count, now);
+        set_shut(&gate->door, head, busy < snapshot.count, now);
         if (busy < snapshot.count) {
             const int64_t *leases = snapshot.claims[busy].leases;
             aq_wait_for_change(&snapshot.watches[busy], 1, aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1);
         } else {
-            aq_wait_for_change(snapshot.watches, (size_t)aq_min((int64_t)snapshot.count, AQ_MAX_WATCHES), AQ_LEASE);
+            size_t watched = (size_t)aq_min((int64_t)snapshot.count, AQ_MAX_WATCHES);
+            aq_wait_for_change(snapshot.watches, watched, longest_nap(head, &snapshot, now));
         }
     }
     return NULL;

@@ -29,6 +29,8 @@
 #define AQ_LINGER (100 * AQ_US)           /* a gap between launches that does not give the turn away */
 #define AQ_DOOR_SPACING (100 * AQ_US)
 #define AQ_PARKING_TIME (400 * AQ_US) /* how long a higher priority waits for work to reach the door */
+#define AQ_KNOCK_TIME (6 * AQ_US)     /* from a stream's knock until it has tried the door, at most */
+#define AQ_DOORMAN_NAP (150 * AQ_US)
 
 /* Light work: launched so slowly that it would leave the GPU idle for most of its own turn. */
 #define AQ_PACE_WINDOW (100 * AQ_MS)
