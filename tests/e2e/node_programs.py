@@ -37,6 +37,12 @@ print(json.dumps({
 """,
 )
 """Takes memory until it is refused, and prints what it got, in MiB."""
+FILL_AND_HOLD = ("python3", "-u", "-c", DESCRIBE[2] + "time.sleep(600)")
+IS_MPS_CLIENT = (
+    "python3",
+    "-c",
+    "from aliquot.gpu.cuda import CUDA\nprint(CUDA().get('cuDeviceGetAttribute', 133, 0))",
+)
 
 
 def holding(mib):
@@ -50,6 +56,12 @@ def holding(mib):
 def described(output):
     """What DESCRIBE printed, among the limiter's line about the refusal."""
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+
+
+def filled(pods, name):
+    """Waits for what FILL_AND_HOLD prints."""
+    wait_for(lambda: "taken" in pods.logs(name), f"{name} to be refused")
+    return described(pods.logs(name))
 
 
 def describe(pods, name, **options):

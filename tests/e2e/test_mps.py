@@ -9,7 +9,7 @@ import yaml
 from aliquot.kube.kinds import CONFIG_MAPS
 from tests.e2e.cluster import CONFIG_LABEL, REPO, Cluster
 from tests.e2e.examples import Example
-from tests.e2e.node_programs import DESCRIBE, describe, described, gpus
+from tests.e2e.node_programs import DESCRIBE, IS_MPS_CLIENT, describe, described, gpus
 from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import RESTRICTED, container
 
@@ -18,11 +18,6 @@ FOUR, EIGHT = "nvidia.com/gpu-4gb", "nvidia.com/gpu-8gb"
 LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 CONFIGS = yaml.safe_load((REPO / "examples/mps.yaml").read_text())["data"]
 VALUES = {"sharing": {"mode": "fractional"}, "config": {"map": CONFIGS}}
-IS_CLIENT = (
-    "python3",
-    "-c",
-    "from aliquot.gpu.cuda import CUDA\nprint(CUDA().get('cuDeviceGetAttribute', 133, 0))",
-)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +53,7 @@ def test_three_pods_on_two_cards_through_an_upgrade(cluster, pods):
     example.type(before="delete")
     assert (refused_after(pods, "a"), refused_after(pods, "b")) == (3, 7)
     assert pods.exec("b", "printenv", LIMIT) == "0=8192M\n"
-    assert pods.exec("b", "env", "-i", "/opt/aliquot/bin/python3", *IS_CLIENT[1:]) == "1\n"
+    assert pods.exec("b", "env", "-i", "/opt/aliquot/bin/python3", *IS_MPS_CLIENT[1:]) == "1\n"
     # A second process gets what the first has left, and not a limit of its own.
     second = describe(pods, "b")
     assert (second["gpus"], second["total"]) == ([gpus(cluster, NODE)[1]["uuid"]], 8192)
@@ -106,7 +101,7 @@ def test_two_gpus_other_users_and_a_pods_own_shm(cluster, pods):
     pods.create("root", node=NODE)
     pods.wait("two")
     assert pods.exec("two", "printenv", LIMIT) == f"0={part}M,1={part}M\n"
-    assert pods.exec("two", *IS_CLIENT) == "1\n"
+    assert pods.exec("two", *IS_MPS_CLIENT) == "1\n"
     for place in "01":
         seen = described(pods.exec("two", "env", f"CUDA_VISIBLE_DEVICES={place}", *DESCRIBE))
         assert seen["gpus"] == [gpus(cluster, NODE)[int(place)]["uuid"]]
@@ -117,7 +112,7 @@ def test_two_gpus_other_users_and_a_pods_own_shm(cluster, pods):
     pods.wait("root")
     configure("version: v1")
     wait_for(lambda: cluster.labels(NODE)["nvidia.com/mps.capable"] == "false", "the config to change")
-    assert pods.exec("root", *IS_CLIENT) == "1\n"
+    assert pods.exec("root", *IS_MPS_CLIENT) == "1\n"
     pods.clear()
     cluster.wait_offering(NODE, 2)
     wait_for(lambda: not cluster.our_pods("mps"), "the daemon's pod to go")

@@ -3,13 +3,11 @@
 import pytest
 
 from tests.e2e.dra import by_claims, create_with_claim, listed
-from tests.e2e.node_programs import DESCRIBE, described
+from tests.e2e.node_programs import FILL_AND_HOLD
 from tests.e2e.waiting import wait_for
+from tests.gpu_host.shares import assert_refused_at
 
 NODE = "node-1"
-# A context and the last 64 MiB block that did not fit.
-UNUSABLE_MIB = 800
-FILL_AND_HOLD = ("python3", "-u", "-c", DESCRIBE[2] + "time.sleep(600)")
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +31,5 @@ def test_two_claims_on_one_card_are_each_held_to_their_memory(card, pods):
     for gib in (4, 8):
         create_with_claim(pods, f"gib-{gib}", FILL_AND_HOLD, where=f"@.uuid == '{card}'", memory=f"{gib}Gi")
     for gib in (4, 8):
-        name = f"gib-{gib}"
-        wait_for(lambda name=name: "taken" in pods.logs(name), f"{name} to be refused")
-        seen = described(pods.logs(name))
-        print(gib, "GiB:", seen)
-        assert (seen["gpus"], seen["total"]) == ([card], gib * 1024)
-        assert gib * 1024 - UNUSABLE_MIB <= seen["taken"] < gib * 1024
+        assert assert_refused_at(pods, f"gib-{gib}", gib)["gpus"] == [card]
     assert [pod["status"]["phase"] for pod in pods.all()] == ["Running"] * 2

@@ -5,13 +5,12 @@ import time
 
 import pytest
 
-from tests.e2e.node_programs import DESCRIBE, described
+from tests.e2e.node_programs import FILL_AND_HOLD
 from tests.e2e.workloads import container
+from tests.gpu_host.shares import assert_refused_at
 
 NODE = "node-1"
 FRACTIONAL = "sharing: {fractional: {resources: [{name: nvidia.com/gpu, replicas: 10}]}}"
-# A context and the last 64 MiB block that did not fit.
-UNUSABLE_MIB = 800
 # Both pods work from the same moment on the host's clock, so that each has a busy neighbour throughout.
 SPIN = """
 import sys, time
@@ -41,14 +40,10 @@ def one_card(cluster, host_gpus):
 
 
 def test_two_pods_are_each_refused_at_their_own_limit(one_card, pods):
-    holding = (*DESCRIBE[:2], DESCRIBE[2] + "time.sleep(2)")
     for gib in (4, 8):
-        pods.create(f"gib-{gib}", holding, {"nvidia.com/gpumem": f"{gib}Gi"}, annotations=one_card)
+        pods.create(f"gib-{gib}", FILL_AND_HOLD, {"nvidia.com/gpumem": f"{gib}Gi"}, annotations=one_card)
     for gib in (4, 8):
-        seen = described(pods.output(f"gib-{gib}"))
-        print(gib, "GiB:", seen)
-        assert seen["total"] == gib * 1024
-        assert gib * 1024 - UNUSABLE_MIB <= seen["taken"] < gib * 1024
+        assert_refused_at(pods, f"gib-{gib}", gib)
 
 
 def test_two_pods_get_their_own_part_of_the_time(one_card, pods):

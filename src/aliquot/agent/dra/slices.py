@@ -17,6 +17,7 @@ from aliquot.kube.reconciler import Reconciler
 NO_API = f"the cluster does not serve {RESOURCE_SLICES.api_version}"
 _FEATURE_SECONDS = 300
 """How often to find out whether consumable capacity has been switched on, or Kubernetes upgraded."""
+_UNSEEN_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ class Slices:
         finally:
             if self.error != before:
                 self._on_change()
-        return None if self._wanted is None else _FEATURE_SECONDS
+        if self._wanted is None:
+            return None
+        # A slice that is made and deleted while the watch is broken shows as no change at all.
+        return _FEATURE_SECONDS if self.exists else _UNSEEN_SECONDS
 
     async def _write(self) -> None:
         wanted, ours = self._wanted, self._ours
