@@ -45,7 +45,7 @@ def test_status(survey):
         ("", ["team/a"]),
         ("unhealthy", []),
     ]
-    assert whole.resources == [Counted("nvidia.com/gpu", offered=2, taken=1)]
+    assert whole.resources == [Counted("nvidia.com/gpu", offered=2, taken=1, pods={"team/b": 1})]
 
 
 def newer_than(generation):

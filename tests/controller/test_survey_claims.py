@@ -73,5 +73,18 @@ def test_why(survey, asked, reason):
     assert overview(survey).waiting == ["team/job"]
 
 
+@pytest.mark.parametrize(("second", "fits"), [("2000Mi", True), ("2001Mi", False)])
+def test_why_adds_up_a_claims_requests(survey, second, fits):
+    survey.claims.add(claim("wanted", request(memory="4000Mi"), request(memory=second)))
+    assert explain(survey, waiting(survey)).nodes[0].fits == fits
+
+
+def test_why_promises_nothing_about_selectors(survey):
+    asked = request(memory="1Gi")
+    asked["exactly"]["selectors"] = [{"cel": {"expression": "false"}}]
+    survey.claims.add(claim("wanted", asked))
+    assert "perhaps not on a device that its claim selects" in explain(survey, waiting(survey)).summary
+
+
 def test_why_names_a_missing_claim(survey):
     assert "team/wanted, which does not exist" in explain(survey, waiting(survey)).summary

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 from aliquot.core.pods import parse_quantity
 from aliquot.kube.kinds import CLUSTER_POLICIES, CONFIG_MAPS, EVENTS, GPU_NODES, LEASES, NODES, PODS
@@ -224,6 +225,19 @@ class Cluster:
             return None
 
         return wait_for(ready, f"a ready {component} {node}")
+
+    def scrape(self, component, node=""):
+        address = self.ready_pod(component, node)["status"]["podIP"]
+        with self.network():
+            port = {"agent": 9400, "controller": 8080}[component]
+            return httpx2.get(f"http://{address}:{port}/metrics", trust_env=False).text
+
+    def metric(self, name, by, component, node=""):
+        """The values of one metric, by a label."""
+        families = text_string_to_metric_families(self.scrape(component, node))
+        return {
+            one.labels.get(by): one.value for each in families for one in each.samples if one.name == name
+        }
 
     def leader(self):
         return self.get(LEASES, "aliquot-controller", self.namespace)["spec"].get("holderIdentity")

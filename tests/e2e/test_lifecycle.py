@@ -233,6 +233,20 @@ def test_restarts_harm_no_running_pod_and_leak_nothing(cluster, pods):
     cluster.wait_offering(NODE, 1)
 
 
+def test_a_pod_that_a_restarted_kubelet_fails_for_its_init_container_is_explained(cluster, pods):
+    """Kubernetes issue 124345: the finished container is allocated again, before any plugin is back."""
+    pods.create("prepared", initContainers=[container("first", VECTOR_ADD)])
+    pods.wait("prepared")
+    with cluster.agent_asleep(NODE):
+        cluster.kill("kubelet")
+        pods.wait("prepared", "Failed")
+    assert "delete the pod" in cluster.dev(
+        "connect", "aliquot", "why", f"{pods.namespace}/prepared", COLUMNS="999"
+    )
+    cluster.wait_offering(NODE, 1)
+    assert "Test PASSED" in pods.run("next", VECTOR_ADD)
+
+
 def test_a_container_waits_for_the_driver_and_does_not_start_without_it(cluster, pods):
     switch = "nvidia.com/gpu.deploy.operands"
     gate = container("gate", ["sh", "-c", "until [ -e /tmp/open ]; do sleep 0.2; done"], None)

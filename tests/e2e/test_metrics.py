@@ -172,6 +172,10 @@ def test_promtool_passes_the_rules_and_the_metrics(shared, tools, tenants):
     assert "aliquot_tenant_gpu_seconds_total{" in text
     # Its remarks on style, such as the label `modelName`, are about names that are dcgm-exporter's.
     assert [line for line in remarks(text) if not re.match(r"DCGM_FI_\w+ .* should ", line)] == []
+    scheduler = shared.scrape("controller")
+    assert 'aliquot_scheduler_binds_total{result="bound"} 3' in scheduler
+    # The one on the suffix `_count` is about a name that is HAMi's.
+    assert [line.split()[0] for line in remarks(scheduler)] == ["hami_gpu_shared_count"]
 
 
 def test_top_and_doctor_work_in_the_agents_pod_and_the_snapshot_stays_there(shared, tenants):

@@ -85,6 +85,14 @@ def test_an_unhealthy_gpu_leaves_the_resource_slice_until_a_probe_passes(cluster
         wait_until_equal(lambda: list(listed(cluster, NODE)), [bad, good], "it to come back")
 
 
+def excess_mib(cluster, pod):
+    used, granted = (
+        cluster.metric(f"aliquot_tenant_memory_{kind}_bytes", "pod", "agent", NODE).get(pod, 0)
+        for kind in ("used", "granted")
+    )
+    return granted and (used - granted) / 2**20
+
+
 def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster, pods):
     pods.create("before", node=NODE)
     pods.wait("before")
@@ -107,6 +115,7 @@ def test_fractional_shares_hold_and_what_gets_round_the_limiter_is_found(cluster
         admin = {"capabilities": {"add": ["SYS_ADMIN"]}}
         greedy = container("main", (*hide, *holding(3000)), share(1000), securityContext=admin)
         pods.create("greedy", node=NODE, containers=[greedy])
+        wait_for(lambda: excess_mib(cluster, "greedy") > 2000, "the metrics to show the excess")
 
         pods.wait("small")
         whole, small = describe(pods, "whole"), describe(pods, "small")

@@ -13,6 +13,7 @@ import pytest
 
 from aliquot.core.crd import ANY_OBJECT
 from aliquot.core.upgrades.record import POOL_LABEL, SKIP_LABEL, STARTUP_TAINTS, STATE_LABEL
+from aliquot.core.vms.workloads import WORKLOAD_LABEL
 from aliquot.kube.crds import define
 from aliquot.kube.kinds import (
     CLUSTER_POLICIES,
@@ -325,6 +326,19 @@ def test_driver_containers_start_and_a_bad_image_stops_at_the_first_node(cluster
         assert serving_versions(cluster) == {"node-2": OLD}
         want_image(NEW)
         wait_serving(cluster, NEW)
+
+
+def test_a_node_for_virtual_machines_runs_no_driver_container(cluster):
+    def nodes():
+        return {
+            pod["spec"]["nodeName"]
+            for pod in cluster.list(PODS, cluster.namespace, "app=nvidia-driver-daemonset")
+        }
+
+    cluster.label("node-2", {WORKLOAD_LABEL: "vm-passthrough"})
+    wait_until_equal(nodes, {"node-1"}, "the driver's pod to go")
+    cluster.label("node-2", {WORKLOAD_LABEL: None})
+    wait_serving(cluster, NEW)
 
 
 def test_driver_pods_outlast_a_spell_without_nfds_labels(cluster):

@@ -3,7 +3,7 @@
 import json
 
 from aliquot.kube.kinds import CONFIG_MAPS
-from tests.e2e.node_programs import DESCRIBE, describe, described, event, gpus, running_on
+from tests.e2e.node_programs import DESCRIBE, describe, described, event, gpus, holding, running_on
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import container
 
@@ -39,6 +39,20 @@ def test_edits_apply_live_and_a_bad_one_keeps_the_last_good_config(cluster, pods
         assert "did you mean 'timeSlicing'" in cluster.gpu_node(NODE)["config"]["error"]
         assert [gpu["replicas"] for gpu in gpus(cluster, NODE)] == [4, 4]
         assert not describe(pods, "two")["limiter"]
+        pods.clear()
+
+
+def test_each_pod_on_a_time_sliced_card_has_its_own_series(cluster, pods):
+    def used_mib():
+        used = cluster.metric("aliquot_tenant_memory_used_bytes", "pod", "agent", NODE)
+        return {pod: int(size) >> 20 for pod, size in used.items()}
+
+    with cluster.configured({NODE: sliced({"replicas": 2, "devices": [0]}, renameByDefault=True)}):
+        cluster.wait_offering(NODE, 2, SHARED)
+        for name, mib in (("small", 100), ("large", 900)):
+            pods.create(name, holding(mib), {SHARED: 1}, node=NODE)
+        wait_for(lambda: (used := used_mib()).get("large", 0) - 800 == used.get("small") > 100, "both series")
+        assert f"1 x {SHARED}  {pods.namespace}/small" in cluster.dev("connect", "aliquot", "status")
         pods.clear()
 
 

@@ -1,5 +1,7 @@
 """The webhook, the real scheduler and the extender, on nodes that exist only in the API server."""
 
+import time
+
 import pytest
 
 from aliquot.core.gpunode import Offer
@@ -51,6 +53,9 @@ class Jobs(Pods):
             return True
 
         wait_for(refused, f"{name} to wait with {reason!r}", interval=0.05)
+
+    def waiting(self):
+        return [pod["metadata"]["name"] for pod in self.all() if "nodeName" not in pod["spec"]]
 
     def leaving(self):
         return {pod["metadata"]["name"] for pod in self.all() if "deletionTimestamp" in pod["metadata"]}
@@ -180,32 +185,44 @@ def test_a_bare_request_fits_every_kind_of_node(nodes, jobs):
     jobs.waits("share", "1 node(s) have no GPU with enough free memory")
 
 
-def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
-    nodes.add("a")
-    nodes.add("b")
-    Example(jobs, "quota.yaml").type()
-
-    def refuses_too_much():
+def wait_for_quota(jobs, too_much):
+    def refuses():
         try:
-            jobs.add("huge", {"gpu": 2, "gpumem": 13000}, schedulerName="nobody")
+            jobs.add("huge", too_much, schedulerName="nobody")
         except Refused as refusal:
             return "exceeding resource quota" in str(refusal)
         jobs.delete("huge")
         return False
 
-    wait_for(refuses_too_much, "the quota to be seen")
+    wait_for(refuses, "the quota to be seen")
+
+
+def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
+    nodes.add("a")
+    nodes.add("b")
+    Example(jobs, "quota.yaml").type()
+    wait_for_quota(jobs, {"gpu": 2, "gpumem": 13000})
     for index in range(8):
         jobs.add(f"p{index}", {"gpu": 2, "gpumem": 4096})
-
-    def waiting():
-        return [pod["metadata"]["name"] for pod in jobs.all() if "nodeName" not in pod["spec"]]
-
-    wait_for(lambda: len(waiting()) == 5, "three pods to be placed")
-    for name in waiting():
+    wait_for(lambda: len(jobs.waiting()) == 5, "three pods to be placed")
+    for name in jobs.waiting():
         jobs.waits(name, "needs 8192 of limits.nvidia.com/gpumem, with 0 of 24576 left")
     raised = {"spec": {"hard": {"limits.nvidia.com/gpumem": "32Gi"}}}
     cluster.patch(RESOURCE_QUOTAS, "gpu-shares", raised, jobs.namespace)
-    wait_for(lambda: len(waiting()) == 4, "a fourth pod to be placed")
+    wait_for(lambda: len(jobs.waiting()) == 4, "a fourth pod to be placed")
+
+
+def test_so_does_a_quota_on_cores(cluster, nodes, jobs):
+    nodes.add("a")
+    metadata = {"name": "cores", "namespace": jobs.namespace}
+    hard = {"limits.nvidia.com/gpucores": "60"}
+    cluster.create(RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": hard}})
+    wait_for_quota(jobs, {"gpucores": 61, "gpumem": 100})
+    for index in range(8):
+        jobs.add(f"p{index}", {"gpucores": 20, "gpumem": 100})
+    wait_for(lambda: len(jobs.waiting()) == 5, "three pods to be placed")
+    for name in jobs.waiting():
+        jobs.waits(name, "needs 20 of limits.nvidia.com/gpucores, with 0 of 60 left")
 
 
 def test_sick_and_cordoned_cards_take_no_pod(cluster, nodes, jobs):
@@ -270,6 +287,24 @@ def test_eviction_for_cpu_happens_only_where_a_card_can_be_had(nodes, jobs, urge
     wait_until_equal(jobs.leaving, {"bystander"}, "the scheduler's own eviction")
     jobs.delete("bystander")
     assert jobs.cards("again") == ["hopeless-0"]
+
+
+@pytest.mark.parametrize(("on_whole", "on_parts"), [("a", "xy"), ("ab", "x")])
+def test_room_is_made_on_one_kind_of_node_only(nodes, jobs, urgent, on_whole, on_parts):
+    nodes.add("whole", cards=2, offer=Offer.WHOLE)
+    for name in on_whole:
+        jobs.add(name, {"gpu": 2 // len(on_whole)})
+        jobs.node(name)
+    nodes.add("parts")
+    for name in on_parts:
+        jobs.place(name, {"gpumem": 1000})
+    jobs.add("urgent", {"gpu": 2}, **urgent)
+    fewest = set(min(on_whole, on_parts, key=len))
+    wait_until_equal(jobs.leaving, fewest, "one eviction")
+    time.sleep(8)  # for the other side to act, if it were going to
+    assert jobs.leaving() == fewest
+    jobs.delete(*fewest)
+    assert jobs.node("urgent") == ("whole" if fewest == {"a"} else "parts")
 
 
 def test_a_restart_forgets_nothing_and_an_outage_stops_no_other_pod(cluster, nodes, jobs):

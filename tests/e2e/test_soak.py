@@ -35,6 +35,13 @@ def test_nothing_is_overbooked_misgranted_harmed_or_leaked_by_one_fault_after_an
     soak.check_nothing_is_harmed_or_left()
 
 
+def test_nor_by_kills_while_fractional_pods_come_and_go(soak):
+    for fault in soak.shuffled(["agent killed", "controller killed", "kubelet killed"] * 2):
+        soak.suffer(fault, FRACTIONAL.node)
+    soak.settle()
+    soak.check_nothing_is_harmed_or_left()
+
+
 def test_an_upgrade_harms_no_tenant_and_two_limiters_share_a_card(cluster, soak, tmp_path):
     tenants, old = soak.tenants, soak.witnesses[0]
 

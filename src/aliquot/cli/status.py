@@ -57,6 +57,9 @@ def _print_node(node: NodeOverview) -> None:
     click.echo(f"{click.style(node.name, bold=True)}  {', '.join(facts)}")
     for gpu in node.gpus:
         _print_gpu(gpu)
+    for each in node.resources:
+        for pod, count in each.pods.items():
+            click.echo(f"  {count} x {each.resource}  {pod}")
     for note in node.notes:
         click.secho(f"  note: {note}", fg="yellow")
     click.echo()

@@ -56,7 +56,7 @@ def command(
     for (reasons, would_fit), nodes in alike.items():
         more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
         click.secho(f"\n{', '.join(nodes[:_NODES_NAMED])}{more}", bold=True)
-        for reason in reasons or ["it fits"]:
+        for reason in reasons or ["it has room"]:
             _print(f"{reason[0].upper()}{reason[1:]}.")
         if would_fit:
             _print(f"What would fit: {would_fit}.")

@@ -9,7 +9,7 @@ import pytest
 
 from tests.e2e.cluster import Refused
 from tests.e2e.soak.faults import FAULTS
-from tests.e2e.soak.modes import MODES, STATE_FOLDER, assert_offers_everything
+from tests.e2e.soak.modes import FRACTIONAL, MODES, STATE_FOLDER, assert_offers_everything
 from tests.e2e.soak.tenants import Tenants
 from tests.e2e.waiting import wait_for, wait_until_equal
 
@@ -32,8 +32,8 @@ class Soak:
     def shuffled(self, faults=FAULTS):
         return self.chance.sample(sorted(faults), len(faults))
 
-    def suffer(self, fault):
-        node = self.chance.choice(sorted(self.cluster.gpus))
+    def suffer(self, fault, node=None):
+        node = node or self.chance.choice(sorted(self.cluster.gpus))
         print(f"{time.strftime('%T')} {fault}, on {node}", flush=True)
         self._come_and_go(node)
         with FAULTS[fault](self.cluster, node, set(map(self.tenants.gpu_of, self.witnesses))):
@@ -74,6 +74,12 @@ class Soak:
         if (now := self._witness_containers()) != self._containers:
             pytest.fail(f"a witness was restarted: {self._containers} became {now}")
         wait_until_equal(self._node_files, self._files, "the nodes to forget the pods that are gone")
+        granted = {self.tenants.gpu_of(self.witnesses[MODES.index(FRACTIONAL)]): SIZES_MIB[0] << 20}
+        wait_until_equal(self._booked, granted, "the controller to forget them too")
+
+    def _booked(self):
+        cards = self.cluster.metric("hami_gpu_memory_allocated_bytes", "device_uuid", "controller")
+        return {uuid: size for uuid, size in cards.items() if size}
 
     def _come_and_go(self, node):
         with suppress(Refused):

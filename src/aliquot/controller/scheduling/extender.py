@@ -125,16 +125,17 @@ class Extender:
         """The scheduler is about to evict for CPU or the like. That is futile where no card can be freed."""
         pod = self._read(term, call.pod)
 
-        def worthwhile(name: str, victims: _Victims) -> bool:
-            if pod.request is None or term.books.fleet.get(name) is None:
-                return bool(choices.fitting(term.books, pod, [name]))
+        def evictions(name: str, victims: _Victims) -> int | None:
             leaving = {victim.uid for victim in victims.pods or ()}
-            return plan_on(term.books, pod, name, Budgets([]), leaving) is not None
+            if pod.request is None or term.books.fleet.get(name) is None:
+                return len(leaving) if choices.fitting(term.books, pod, [name]) else None
+            plan = plan_on(term.books, pod, name, Budgets([]), leaving)
+            return None if plan is None else len(leaving) + len(plan.victims)
 
         offered = call.node_name_to_meta_victims or {}
-        return {
-            "NodeNameToMetaVictims": {name: each for name, each in offered.items() if worthwhile(name, each)}
-        }
+        counts = {name: count for name in offered if (count := evictions(name, offered[name])) is not None}
+        approved = counts and await term.preemptor.approves(pod, min(counts.values()))
+        return {"NodeNameToMetaVictims": {name: offered[name] for name in counts if approved}}
 
     def _read(self, term: Term, pod: Pod) -> PodRecord:
         uid, version = pod.metadata.uid, pod.metadata.resource_version

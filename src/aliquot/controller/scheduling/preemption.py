@@ -1,7 +1,8 @@
 """Evicting less important pods, and keeping the room for the pod that they made way for.
 
 The scheduler asks an extender about preemption only where one of its own filters refused the node, and
-its own filters do not see single cards. So the controller does this itself.
+its own filters do not see single cards. So the controller does this itself. Where both could make room
+for a pod, only the one that needs fewer evictions does.
 """
 
 import asyncio
@@ -30,6 +31,9 @@ _BLOCKED_SECONDS = 10.0
 _ENOUGH_PLANS = 100
 # A pod that does not come for its room is held up by something else, such as a volume.
 _CLAIM_SECONDS = 60
+# For the scheduler to say what it would evict itself, and then for those evictions to show.
+_OFFER_SECONDS = 0.5
+_APPROVAL_SECONDS = 5
 
 
 class Plan(NamedTuple):
@@ -96,23 +100,51 @@ class Preemptor:
         self._evicted: dict[str, set[str]] = {}
         """By the UID of the pod that they made way for. The watch may not show them leaving yet."""
         self._free_since: dict[str, float] = {}
+        self._approved_at: dict[str, float] = {}
         self.evictions = 0
         self.reconciler = Reconciler("making room for pod", self._reconcile)
 
     def consider(self, pod: PodRecord) -> None:
         if pod.may_preempt and any(priority < pod.priority for priority in self._books.priorities):
-            self.reconciler.wake(pod.uid)
+            self.reconciler.wake(pod.uid, after=_OFFER_SECONDS)
+
+    async def approves(self, pod: PodRecord, evictions: int) -> bool:
+        """Whether the scheduler may evict so many for the pod, on a node that its own filters refused."""
+        waiter = self._room.waiters.get(pod.uid)
+        if waiter is None or choices.fitting(self._books, pod, list(waiter.candidates)):
+            return True
+        self.consider(pod)
+        plan = await self._best_plan(waiter, self._all_evicted())
+        if plan and len(plan.victims) < evictions:
+            return False
+        self._approved_at[pod.uid] = time.monotonic()
+        return True
+
+    def _all_evicted(self) -> set[str]:
+        return {each for victims in self._evicted.values() for each in victims}
+
+    def _scheduler_makes_room(self, waiter: Waiter, nominated: str) -> bool:
+        pod = waiter.pod
+        if time.monotonic() < self._approved_at.get(pod.uid, float("-inf")) + _APPROVAL_SECONDS:
+            return True
+        if not nominated or nominated in waiter.candidates:
+            return False
+        return any(
+            each.terminating and each.priority < pod.priority for each in self._books.pods_on(nominated)
+        )
 
     async def _reconcile(self, uid: str) -> float | None:
         books, waiter = self._books, self._room.waiters.get(uid)
         pod = waiter.pod if waiter else books.reserved.get(uid)
         unclaimed = time.monotonic() > self._free_since.get(uid, float("inf")) + _CLAIM_SECONDS
-        if pod is None or unclaimed or not await self._still_waits(pod):
+        waiting = None if pod is None or unclaimed else await self._find_waiting(pod)
+        if pod is None or waiting is None:
             books.drop_reservation(uid)
             if not unclaimed:
                 self._room.leave(uid)
             self._evicted.pop(uid, None)
             self._free_since.pop(uid, None)
+            self._approved_at.pop(uid, None)
             return None
         waiter = self._room.waiters.get(uid)
         if waiter is None or choices.fitting(books, pod, list(waiter.candidates)):
@@ -122,7 +154,7 @@ class Preemptor:
         if not self._leading():
             return _CHECK_SECONDS
 
-        evicted = {each for victims in self._evicted.values() for each in victims}
+        evicted = self._all_evicted()
         if (reserved := books.reserved.get(uid)) and reserved.node in waiter.candidates:
             plan = plan_on(books, pod, reserved.node, Budgets([]), evicted)
             if plan and not plan.victims:
@@ -130,7 +162,8 @@ class Preemptor:
         books.drop_reservation(uid)
 
         plan = await self._best_plan(waiter, evicted)
-        if self._room.waiters.get(uid) is None:
+        nominated = waiting.get("status", {}).get("nominatedNodeName", "")
+        if uid not in self._room.waiters or self._scheduler_makes_room(waiter, nominated):
             return _CHECK_SECONDS
         if plan is None:
             return _BLOCKED_SECONDS
@@ -143,11 +176,11 @@ class Preemptor:
             await self._events.normal(pod.reference, "Preempting", message)
         return _CHECK_SECONDS
 
-    async def _still_waits(self, pod: PodRecord) -> bool:
+    async def _find_waiting(self, pod: PodRecord) -> Object | None:
         found = await self._client.find(PODS, pod.name, pod.namespace)
         if found is None or found["metadata"]["uid"] != pod.uid:
-            return False
-        return not found["spec"].get("nodeName") and "deletionTimestamp" not in found["metadata"]
+            return None
+        return None if found["spec"].get("nodeName") or "deletionTimestamp" in found["metadata"] else found
 
     async def _best_plan(self, waiter: Waiter, evicted: set[str]) -> Plan | None:
         """The result is fresh: nothing is awaited after it was worked out."""

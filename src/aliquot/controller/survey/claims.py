@@ -61,22 +61,36 @@ class ClusterClaims:
         return [key for key in self._of_pod.get(pod, ()) if key not in self._claims]
 
     def obstacles(self, pod: str, node: str, gpus: Sequence[OfferedGPU]) -> Iterator[str]:
-        """Each request is checked alone, and its selectors are left to the scheduler."""
+        """Requests take the first cards with room, in order. Selectors are left to the scheduler."""
+        cards = {gpu.uuid: self.card(node, gpu) for gpu in gpus if gpu.device}
         for key, request in self.requests(pod):
             name = key.partition("/")[2]
             if devices := read_claim(self._claims[key]).devices:
                 if devices[0].pool != node:
                     yield f"claim {name} is already allocated on {devices[0].pool}"
                 continue
-            listed = [gpu for gpu in gpus if gpu.device and gpu.uuid.startswith("MIG-") == request.mig]
-            fitting = sum(_times_it_fits(request, self.card(node, gpu)) for gpu in listed)
-            if not any(gpu.device for gpu in gpus):
+            listed = [uuid for uuid in cards if uuid.startswith("MIG-") == request.mig]
+            fitting = 0
+            for uuid in listed:
+                times = min(
+                    _times_it_fits(request, cards[uuid]), request.devices - fitting if request.devices else 1
+                )
+                cards[uuid] = _after(cards[uuid], request, times)
+                fitting += times
+            if not cards:
                 yield f"the node offers nothing to claims: it lacks the label {ROUTE_LABEL}=true"
             elif fitting < (request.devices or len(listed) or 1):
                 part = (
                     f"only {fitting} of the {request.devices or len(listed)} devices of " if fitting else ""
                 )
                 yield f"the node has {'' if fitting else 'no '}room for {part}claim {name}"
+
+
+def _after(card: Card, request: ClaimRequest, times: int) -> Card:
+    memory, cores, tenants = card.booked
+    each = card.memory_mib if request.memory_mib is None or request.mig else request.memory_mib
+    booked = Holding(memory + times * each, cores + times * request.cores, tenants + times)
+    return card._replace(booked=booked)
 
 
 def _times_it_fits(request: ClaimRequest, card: Card) -> int:

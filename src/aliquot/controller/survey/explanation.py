@@ -72,9 +72,10 @@ def explain(survey: Survey, manifest: Object) -> Explanation:
             for name in sorted(survey.books.gpus.keys() & survey.nodes.keys())
         ]
         fitting = sum(verdict.fits for verdict in found.nodes)
-        found.summary = (
-            f"has room on {fitting} node(s), and has not been placed yet" if fitting else "fits no node"
-        )
+        outcome = "and has not been placed yet"
+        if any(request.selective for _, request in claimed):
+            outcome = "but perhaps not on a device that its claim selects"
+        found.summary = f"has room on {fitting} node(s), {outcome}" if fitting else "fits no node"
     return found
 
 

@@ -54,6 +54,8 @@ class Counted(msgspec.Struct):
     resource: str
     offered: int
     taken: int
+    pods: dict[str, int] = {}
+    """How many each has."""
 
 
 class NodeOverview(msgspec.Struct):
@@ -82,8 +84,12 @@ def room_on(card: Card) -> Room | None:
 
 def counted(survey: Survey, node: str, resource: str) -> Counted:
     offered = survey.nodes.get(node, {}).get("status", {}).get("allocatable", {}).get(resource, 0)
-    taken = sum(pod.requested(resource) for pod in survey.pods[node])
-    return Counted(resource, int(parse_quantity(offered)), int(taken))
+    pods = {
+        f"{pod.metadata.namespace}/{pod.metadata.name}": count
+        for pod in survey.pods[node]
+        if (count := int(pod.requested(resource)))
+    }
+    return Counted(resource, int(parse_quantity(offered)), sum(pods.values()), dict(sorted(pods.items())))
 
 
 def gpu_resources(pod: Pod) -> set[str]:
