@@ -99,10 +99,13 @@ def throughput(card, systems, options):
     return results
 
 
-def time_calls(system, share, mode, card=None, pinned=True):
-    cores = sorted(os.sched_getaffinity(0))[-4:]
-    pin = ["taskset", "-c", ",".join(map(str, cores))] if pinned else []
-    command = [*system.prefix(share, card or new_card()), *pin, compiled("calls.cu"), mode]
+def time_calls(system, share, mode, card=None, together_at=None):
+    """Alone on four cores, or with others from a time of day on, so that a slow prefix staggers nothing."""
+    wrapper = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[-4:]))]
+    if together_at:
+        wait = f"import os, sys, time; time.sleep(max({together_at} - time.time(), 0)); os.execv(sys.argv[1], sys.argv[1:])"
+        wrapper = [sys.executable, "-Sc", wait]
+    command = [*system.prefix(share, card or new_card()), *wrapper, compiled("calls.cu"), mode]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=60).stdout)
 
 
@@ -118,8 +121,8 @@ def calls(card, systems, options):
                 results[name].setdefault(figure, []).append(value)
     for system in systems * 2:
         with ThreadPoolExecutor(8) as pool:
-            shared = new_card()
-            starts = [pool.submit(time_calls, system, LIMIT, "context", shared, False) for _ in range(8)]
+            shared, start = new_card(), time.time() + 2.5
+            starts = [pool.submit(time_calls, system, LIMIT, "context", shared, start) for _ in range(8)]
             slowest = max(start.result()["context"] for start in starts)
         results[system.name].setdefault("context_of_8", []).append(slowest)
     return results

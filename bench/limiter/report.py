@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from statistics import fmean, median
 
-from bench.limiter.systems import MPS, Aliquot, Bare
+from bench.limiter.systems import MPS, Aliquot, Bare, Bursting
 
 COLOURS = {Aliquot.name: "#1f6feb", Bare.name: "#6e7781", "MPS": "#2da44e", "alone": "#000000"}
 OTHER_COLOUR = "#d4760a"
@@ -44,6 +44,7 @@ def memory(results):
 
 def programs(results):
     _table("Digest", {name: row for name, row in results.items() if isinstance(row, dict)})
+    print(*(f"\n{name}: {text}" for name, text in results.items() if isinstance(text, str)))
 
 
 def calls(results):
@@ -126,7 +127,7 @@ def monitor(results):
 
 
 def _plot_shares(axes, results):
-    runs = results["trainers"]
+    runs = {system: parts for system, parts in results["trainers"].items() if system != Bursting.name}
     for place, (system, parts) in enumerate(runs.items()):
         positions = [tenant + 0.8 * (place + 0.5) / len(runs) - 0.4 for tenant in range(3)]
         axes.bar(positions, parts, 0.75 / len(runs), label=system, color=COLOURS.get(system, OTHER_COLOUR))

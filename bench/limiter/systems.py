@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 SCRATCH = Path(f"/dev/shm/aliquot-bench-{uuid.uuid4().hex[:8]}")
@@ -45,6 +45,15 @@ class Aliquot(Bare):
         command += ["--burst"] if share.burst else []
         command += ["--priority", "high"] if share.high else []
         return [*command, "--"]
+
+
+class Bursting(Aliquot):
+    """With no caps, only the turns divide the GPU."""
+
+    name = "Aliquot, bursting"
+
+    def prefix(self, share, card):
+        return super().prefix(replace(share, burst=True), card)
 
 
 class Peer(Bare):

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, contextmanager
 
 from bench.limiter.alone import time_calls, window
-from bench.limiter.systems import Share, Worker, new_card
+from bench.limiter.systems import Bursting, Share, Worker, new_card
 
 PERCENTS = (10, 30, 60)
 MIXES = {
@@ -58,7 +58,7 @@ def _steps_per_gpu_second(card, worker, name):
 
 def shares(card, systems, options):
     """Percent of GPU time: steps done, times the GPU time that a step takes alone on the bare card."""
-    results, alone = {mix: {} for mix in MIXES}, {}
+    results, alone, systems = {mix: {} for mix in MIXES}, {}, [*systems, Bursting()]
     with tenants(systems, [Share(compute=percent) for percent in PERCENTS]) as groups:
         for system, group in zip(systems, groups, strict=True):
             with in_turn(system, group) as workers:

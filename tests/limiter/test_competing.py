@@ -176,6 +176,25 @@ def test_dependent_work_finishes(machine, work):
     assert tenant(rounds + "cuda.status('cuCtxSynchronize')") == 0
 
 
+@pytest.mark.parametrize("flags", [("", ""), ("--compute 10 --burst", "--compute 90 --burst")])
+@pytest.mark.parametrize("by_sibling", [False, True])
+def test_a_tenant_with_stalled_work_still_gets_turns(machine, flags, by_sibling):
+    tenant, rival = (machine.run(each).started() for each in flags)
+    other = tenant.sibling().started() if by_sibling else tenant
+    time.sleep(0.5)  # for each to notice the other
+    rival("keep_busy()")
+    other("second = cuda.create_stream()")
+    tenant(
+        "flag, address = new_flag(); first = cuda.create_stream()\n"
+        "cuda.launch(cuda.function(module, 'wait_for'), address, stream=first); time.sleep(0.5)"
+    )
+    steps = (
+        "for _ in range(20): cuda.launch(spin, MS, stream=second); cuda.call('cuStreamSynchronize', second)"
+    )
+    other(steps)
+    assert tenant("cuda.status('cuStreamQuery', first)") == NOT_READY
+
+
 def test_processes_of_one_tenant_may_wait_for_each_other(machine):
     busy(machine, "")
     tenant = machine.run("--compute 30").started()

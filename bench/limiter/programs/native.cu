@@ -35,7 +35,7 @@ int main() {
     }
     // Host memory, and more of it than the share would allow on the card.
     properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
-    printf("host-located %d, ", cuMemCreate_(&handle, 48 * piece, &properties, 0));
+    printf("host-located %s, ", cuMemCreate_(&handle, 48 * piece, &properties, 0) ? "REFUSED" : "given");
 
     unsigned *values = (unsigned *)(pool + (pieces - 1) * piece), last;
     void *arguments[] = {&values};

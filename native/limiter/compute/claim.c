@@ -37,7 +37,6 @@ static struct aq_claim look_around(struct aq_gate *gate, int64_t now) {
     self.percent = gate->gpu->percent;
     self.priority = gate->gpu->priority;
     self.light = gate->pace.light;
-    self.backlog = gate->backlog;
     aq_snapshot_neighbours(&gate->neighbours, self.priority, now, &gate->snapshot);
     return self;
 }
@@ -117,7 +116,6 @@ static int64_t keep_turn(struct aq_gate *gate) {
     if (gave_up || now - gate->admitted_at > READMIT_INTERVAL) readmit_all(gate);
     gate->running &= busy;
     gate->overrunning = stalled;
-    gate->backlog &= busy || stalled;
     aq_publish_claim(gate, now, gave_up);
     /* Looks more often as the end comes near, and less often again the later it is. */
     int64_t nap = drains_at > now ? (drains_at - now) / 2 : drains_at ? (now - drains_at) / 8 : 0;

@@ -39,10 +39,10 @@ static void set_shut(struct aq_door *door, struct aq_record_head *head, bool shu
 }
 
 /* A core that has idled for long takes up to 100 µs to wake, which every urgent request would wait for.
- * So naps are short while both we and a higher priority have had work in the last second. */
+ * So naps are short while we are busy and a higher priority has had work in the last second. */
 static int64_t longest_nap(const struct aq_record_head *head, const struct aq_snapshot *higher, int64_t now) {
-    for (size_t index = 0; index < higher->count; index++)
-        if (now - aq_min(head->active_at, higher->claims[index].active_at) < AQ_SECOND) return AQ_DOORMAN_NAP;
+    for (size_t index = 0; index < higher->count && now - head->active_at < AQ_LEASE; index++)
+        if (now - higher->claims[index].active_at < AQ_SECOND) return AQ_DOORMAN_NAP;
     return AQ_LEASE;
 }
 

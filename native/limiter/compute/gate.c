@@ -210,7 +210,6 @@ struct aq_gate *aq_gate_create(struct aq_gpu *gpu) {
 
 static void switch_gate(struct aq_gate *gate, bool on) {
     aq_gates_on += on - gate->on;
-    gate->backlog |= on && !gate->on;
     gate->on = on;
     for (struct aq_lane *lane = gate->lanes; lane && !on; lane = lane->next) lane->admitted = false;
 }

@@ -66,7 +66,6 @@ struct aq_gate {
 
     /* This process's part of the tenant's claim. */
     bool running, overrunning;
-    bool backlog; /* our streams have not been seen empty since the gate came on */
     int waiters, pausers; /* threads held for the turn, and for the cap */
     int64_t admitted_at;
     struct {

@@ -26,6 +26,7 @@
 #define AQ_QUANTUM (8 * AQ_MS)
 #define AQ_LEASE (50 * AQ_MS)
 #define AQ_LONGEST_EXCLUSIVE (75 * AQ_MS) /* without progress; then the driver's time-slicing takes over */
+#define AQ_LONGEST_DEBT (2 * AQ_SECOND)   /* of waiting, for work that ran on past its turn */
 #define AQ_LINGER (100 * AQ_US)           /* a gap between launches that does not give the turn away */
 #define AQ_DOOR_SPACING (100 * AQ_US)
 #define AQ_PARKING_TIME (400 * AQ_US) /* how long a higher priority waits for work to reach the door */

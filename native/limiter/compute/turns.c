@@ -93,24 +93,24 @@ int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, 
     return total > own ? (int)aq_clamp((int64_t)(100 * own / total + 0.5), 1, 99) : 0;
 }
 
-/* Where turns have no say in who runs, the rival that is furthest behind; else NULL. */
-static const struct aq_claim *unscheduled_rival(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
-    const struct aq_claim *last = NULL;
-    bool unscheduled = self->backlog;
-    for (const struct aq_claim *other = others; other < others + count; other++) {
-        bool overruns = other->priority == self->priority && other->leases[AQ_OVERRUNNING];
-        unscheduled |= overruns;
-        if ((overruns || is_rival(self, other)) && !other->light && (!last || goes_before(other, last))) last = other;
-    }
-    return unscheduled ? last : NULL;
-}
-
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {
-    double own = weight(self, self, others, count);
+    double own = weight(self, self, others, count), theirs = 0;
+    const struct aq_claim *last = NULL;
+    for (const struct aq_claim *other = others; other < others + count; other++) {
+        if (!is_rival(self, other) || other->light) continue;
+        theirs += weight(other, self, others, count);
+        if (!last || goes_before(other, last)) last = other;
+    }
     int64_t charge = as_virtual(held, own);
-    /* At a weight of 2, each second that the driver's time slices hand us would cost a wait of 50. */
-    const struct aq_claim *rival = unscheduled_rival(self, others, count);
-    if (rival) charge = aq_clamp(as_virtual(2 * AQ_QUANTUM, own) - lead(self->virtual_time, rival->virtual_time), 0, charge);
+    if (!last) return self->virtual_time + (uint64_t)charge;
+
+    int64_t ahead = lead(self->virtual_time, last->virtual_time);
+    int64_t furthest = aq_max(as_virtual(AQ_LONGEST_DEBT, theirs), as_virtual(2 * AQ_QUANTUM, own));
+    charge = aq_clamp(furthest - ahead, 0, charge);
+    /* Stalled work may need the very launch that waits, whose turn would never come if we kept paying. */
+    if (self->leases[AQ_WAITING] && !self->leases[AQ_RUNNING]) charge = 0;
+    /* However long we share by time slices, the others owe us one turn for it at most. */
+    if (self->leases[AQ_OVERRUNNING]) charge = aq_max(charge, -ahead - as_virtual(AQ_LONGEST_EXCLUSIVE, own));
     return self->virtual_time + (uint64_t)charge;
 }
 

@@ -14,7 +14,6 @@ struct aq_claim {
     uint64_t id; /* breaks ties */
     int percent, priority;
     bool light, parked;
-    bool backlog; /* our own claim only: work from before the gate came on may still be queued */
     int64_t leases[AQ_LEASES]; /* 0 where expired or not credible */
     bool has_virtual_time;
     uint64_t virtual_time;
@@ -36,8 +35,7 @@ static inline bool aq_contends(const struct aq_claim *claim) {
 int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* The percent of the GPU that is due to a light tenant; 0 while no equal wants it. */
 int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count);
-/* Virtual time after holding the turn for `held` more nanoseconds. Time that a tenant did not
- * choose to take, beside a rival that overruns or from its own backlog, puts it two quanta ahead at most. */
+/* Virtual time after holding the turn, or overrunning it, for `held` more nanoseconds. */
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held);
 /* Virtual time for a tenant that has work again. Time spent idle earns no credit. */
 uint64_t aq_on_waking(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);

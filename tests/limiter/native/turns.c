@@ -166,32 +166,50 @@ static void light_tenants(void) {
     CHECK(aq_fair_percent(&light, &heavy, 1) == 25 && aq_fair_percent(&light, &low, 1) == 0);
 }
 
-/* Plays out ten seconds of the driver's time slices, and returns how long `small` then waits for `large`. */
-static int64_t wait_after_slices(struct aq_claim small, struct aq_claim large) {
-    for (int64_t time = 0; time < 10 * AQ_SECOND; time += AQ_MS) {
-        small.virtual_time = aq_after_holding(&small, &large, 1, AQ_MS / 2);
-        large.virtual_time = aq_after_holding(&large, &small, 1, AQ_MS / 2);
+enum { RUNS = 1 << AQ_RUNNING, WAITS = 1 << AQ_WAITING, OVERRUNS = 1 << AQ_OVERRUNNING };
+static struct aq_claim pair[2];
+
+static void set_leases(struct aq_claim *claim, int leases) {
+    for (int lease = 0; lease < AQ_LEASES; lease++) claim->leases[lease] = leases >> lease & 1;
+}
+
+/* Plays out ten seconds of the driver's time slices between a weight of 2 and one of 100. */
+static void share_by_slices(int small, int large) {
+    pair[0] = (struct aq_claim){.id = 1};
+    pair[1] = (struct aq_claim){.id = 2, .percent = 100};
+    set_leases(&pair[0], small);
+    set_leases(&pair[1], large);
+    for (int step = 0; step < 20000; step++)
+        pair[step % 2].virtual_time = aq_after_holding(&pair[step % 2], &pair[1 - step % 2], 1, AQ_MS / 2);
+}
+
+/* How long the small one then waits for a turn, with the large one at work. */
+static int64_t wait_of_small(int leases) {
+    set_leases(&pair[0], leases);
+    for (int64_t waited = 0; waited < 100 * AQ_SECOND; waited += AQ_MS) {
+        set_leases(&pair[1], WAITS);
+        if (aq_whom_to_wait_for(&pair[0], &pair[1], 1) < 0) return waited;
+        set_leases(&pair[1], RUNS);
+        pair[1].virtual_time = aq_after_holding(&pair[1], &pair[0], 1, AQ_MS);
+        if (leases & OVERRUNS) pair[0].virtual_time = aq_after_holding(&pair[0], &pair[1], 1, AQ_MS);
     }
-    small = (struct aq_claim){.id = 1, .virtual_time = small.virtual_time, .leases[AQ_WAITING] = 1};
-    large = (struct aq_claim){.id = 2, .percent = 100, .virtual_time = large.virtual_time, .leases[AQ_WAITING] = 1};
-    int64_t waited = 0;
-    for (; aq_whom_to_wait_for(&small, &large, 1) == 0; waited += AQ_MS)
-        large.virtual_time = aq_after_holding(&large, &small, 1, AQ_MS);
-    return waited;
+    return INT64_MAX;
 }
 
 static void time_slices(void) {
-    struct aq_claim running = {.leases[AQ_RUNNING] = 1}, overrunning = {.leases[AQ_OVERRUNNING] = 1};
-    struct aq_claim large = overrunning;
-    large.percent = 100;
-    CHECK(wait_after_slices(running, large) < AQ_SECOND);
+    share_by_slices(RUNS, OVERRUNS);
+    CHECK(wait_of_small(WAITS) < 100 * AQ_MS);
+    share_by_slices(OVERRUNS, RUNS);
+    CHECK(NEAR(wait_of_small(WAITS), AQ_LONGEST_DEBT, 20 * AQ_MS));
+    share_by_slices(OVERRUNS, RUNS);
+    CHECK(NEAR(wait_of_small(WAITS | OVERRUNS), AQ_LONGEST_DEBT, 20 * AQ_MS));
 
-    /* Its own long kernels a tenant pays for in full, but not what it had queued while it was alone. */
-    large = running;
-    large.percent = 100;
-    CHECK(wait_after_slices(overrunning, large) > 200 * AQ_SECOND);
-    overrunning.backlog = true;
-    CHECK(wait_after_slices(overrunning, large) < AQ_SECOND);
+    /* A hung tenant changes nothing between two others. */
+    struct aq_claim self = {.percent = 10, .virtual_time = 1000000000}, others[] = {self, {.percent = 80}};
+    set_leases(&self, RUNS);
+    set_leases(&others[0], WAITS);
+    set_leases(&others[1], OVERRUNS);
+    CHECK(aq_after_holding(&self, others, 2, AQ_MS) == aq_after_holding(&self, others, 1, AQ_MS));
 }
 
 int main(void) {
