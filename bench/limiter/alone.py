@@ -103,8 +103,8 @@ def time_calls(system, share, mode, card=None, together_at=None):
     """Alone on four cores, or with others from a time of day on, so that a slow prefix staggers nothing."""
     wrapper = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[-4:]))]
     if together_at:
-        wait = f"import os, sys, time; time.sleep(max({together_at} - time.time(), 0)); os.execv(sys.argv[1], sys.argv[1:])"
-        wrapper = [sys.executable, "-Sc", wait]
+        wait = f"import os, sys, time; time.sleep(max({together_at} - time.time(), 0))"
+        wrapper = [sys.executable, "-Sc", f"{wait}; os.execv(sys.argv[1], sys.argv[1:])"]
     command = [*system.prefix(share, card or new_card()), *wrapper, compiled("calls.cu"), mode]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=60).stdout)
 
