@@ -73,15 +73,16 @@ bool aq_wait_for_admission(struct aq_lane *lane, int64_t cost) {
         int cap = aq_cap_in_force(gate);
         int64_t debt = cap ? aq_debt(record, cap, now) : 0;
         /* Work that stands at the door is not stuck, so that time does not wear our patience. */
-        bool at_door = aq_door_is_shut(&gate->door);
-        int64_t since = arrived + aq_door_time_shut(&gate->door, now) - shut_before;
+        bool at_door = aq_door_is_shut(&gate->door), held = aq_is_all_ahead(lane);
+        int64_t since = held ? now : arrived + aq_door_time_shut(&gate->door, now) - shut_before;
         int64_t pause = wait_for_cap(debt, cost, now - arrived), nap = pause;
         if (!nap && !has_room) has_room = !(nap = wait_for_room(lane, cost, queue_limit(lane, debt), since, now));
-        if (at_door && !has_room && !pause) nap = aq_max(nap, aq_min((now - arrived) / 8, LONGEST_POLL));
+        if ((at_door || held) && !has_room && !pause) nap = aq_max(nap, aq_min((now - arrived) / 8, LONGEST_POLL));
         struct aq_watch watch = {0};
         /* Work that queues behind a stalled kernel could not use a turn, and may be what frees it. */
         bool needs_turn = gate->has_neighbours && (at_door || !(lane->oldest && gate->overrunning && aq_is_stalled(lane, now)));
-        if (!nap && (!needs_turn || aq_take_turn(gate, now, &watch, &nap))) break;
+        if (!nap && (gate->ahead ? aq_queue_ahead(lane, now) : !needs_turn)) break;
+        if (!nap && (aq_take_turn(gate, now, &watch, &nap) || (gate->behind_equal && aq_queue_ahead(lane, now)))) break;
 
         set_waiting(gate, &waiting, watch.word, now);
         gate->pausers += pause > 0;

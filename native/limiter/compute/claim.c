@@ -80,9 +80,15 @@ static void readmit_all(struct aq_gate *gate) {
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) lane->admitted = false;
 }
 
+static void stop_waiting(struct aq_gate *gate) {
+    gate->waiters -= gate->ahead;
+    gate->ahead = false;
+}
+
 void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
     bool was_running = gate->running;
     gate->running = gate->overrunning = false;
+    stop_waiting(gate);
     readmit_all(gate);
     aq_publish_claim(gate, now, was_running);
 }
@@ -91,7 +97,16 @@ void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
  * shuts out. Only for lower priorities does a long prediction justify a longer wait. */
 bool aq_is_stalled(const struct aq_lane *lane, int64_t now) {
     int64_t expected = lane->gate->has_lower && lane->oldest ? lane->oldest->predicted : 0;
-    return now - lane->progress_at > AQ_LONGEST_EXCLUSIVE + expected;
+    return !aq_is_all_ahead(lane) && now - lane->progress_at > AQ_LONGEST_EXCLUSIVE + expected;
+}
+
+/* When the lane's work for this turn should be done. */
+static int64_t turn_ends_at(const struct aq_lane *lane) {
+    if (!aq_is_ahead(lane)) return lane->drains_at;
+    int64_t end = lane->progress_at;
+    for (const struct aq_segment *segment = lane->oldest; segment && segment->turn != lane->turn; segment = segment->next)
+        end += segment->predicted;
+    return end;
 }
 
 /* Returns how long to nap. */
@@ -100,12 +115,13 @@ static int64_t keep_turn(struct aq_gate *gate) {
     int64_t now = aq_now(), drains_at = 0;
     bool busy = false, stalled = false;
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
+        if (aq_is_all_ahead(lane)) continue;
         bool timed = lane->oldest || lane->closers;
         if (timed && aq_is_stalled(lane, now)) {
             stalled = true;
         } else if (timed || (lane->open && now < lane->drains_at)) {
             busy = true;
-            drains_at = aq_max(drains_at, lane->drains_at);
+            drains_at = aq_max(drains_at, turn_ends_at(lane));
         }
     }
     if (!busy && !gate->waiters && !gate->pausers && now < gate->launched_at + AQ_LINGER) busy = true;
@@ -123,25 +139,6 @@ static int64_t keep_turn(struct aq_gate *gate) {
     return busy ? aq_clamp(nap, launching ? NAP_WHILE_LAUNCHING : SHORTEST_NAP, LONGEST_NAP) : LONGEST_NAP;
 }
 
-static void *keep(void *argument) {
-    struct aq_gate *gate = argument;
-    aq_relax_capture();
-    pthread_mutex_lock(&gate->lock);
-    for (int64_t nap = AQ_LINGER; !gate->stopped;) {
-        if (!gate->running && !gate->overrunning) {
-            pthread_cond_wait(&gate->keeper_needed, &gate->lock);
-            nap = AQ_LINGER;
-            continue;
-        }
-        pthread_mutex_unlock(&gate->lock);
-        aq_sleep(nap);
-        pthread_mutex_lock(&gate->lock);
-        if (!gate->stopped) nap = keep_turn(gate);
-    }
-    pthread_mutex_unlock(&gate->lock);
-    return NULL;
-}
-
 static bool lower_work_is_moving(struct aq_gate *gate, int64_t now) {
     const struct aq_snapshot *snapshot = &gate->snapshot;
     aq_snapshot_neighbours(&gate->neighbours, AQ_PRIORITY_LOW, now, &gate->snapshot);
@@ -153,6 +150,67 @@ static bool lower_work_is_moving(struct aq_gate *gate, int64_t now) {
 /* Spins, because waking from a sleep would take as long as the wait. The GPU is busy meanwhile anyway. */
 static void let_lower_work_park(struct aq_gate *gate, int64_t since) {
     for (int64_t now = since; now < since + AQ_PARKING_TIME && lower_work_is_moving(gate, now);) now = aq_now();
+}
+
+static void start_running(struct aq_gate *gate, bool on_gpu, int64_t now) {
+    bool was_ahead = gate->ahead;
+    if (gate->running && !was_ahead) return;
+    if (!on_gpu) gate->gpu->file.record->charged_until = now;
+    gate->running = true;
+    stop_waiting(gate);
+    /* Equals who wait will look again when we finish. Lower priorities must hear at once. */
+    aq_publish_claim(gate, now, gate->has_lower);
+    if (gate->has_lower && !on_gpu) let_lower_work_park(gate, now);
+    if (!was_ahead) return;
+    aq_restart_clocks(gate, now);
+    aq_door_begin_turn(&gate->door);
+}
+
+/* Work that the doorman has let through is on the GPU, and is paid for like any other. */
+static void note_forced_turn(struct aq_gate *gate, int64_t now) {
+    if (!gate->ahead || aq_door_awaits_turn(&gate->door)) return;
+    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
+        if (lane->turn == gate->door.turn_wanted) lane->progress_at = now;
+    start_running(gate, gate->running || gate->overrunning, now);
+}
+
+/* Asks for the turn for the work that is queued ahead. Returns how long to wait on `watch`. */
+static int64_t ask_for_turn(struct aq_gate *gate, struct aq_watch *watch) {
+    int64_t now = aq_now(), patience;
+    if (aq_take_turn(gate, now, watch, &patience)) return AQ_LINGER;
+    aq_publish_claim(gate, now, false);
+    return gate->overrunning ? aq_min(patience, LONGEST_NAP) : patience;
+}
+
+static void *keep(void *argument) {
+    struct aq_gate *gate = argument;
+    aq_relax_capture();
+    pthread_mutex_lock(&gate->lock);
+    for (int64_t nap = AQ_LINGER; !gate->stopped;) {
+        if (!gate->running && !gate->overrunning && !gate->ahead) {
+            pthread_cond_wait(&gate->keeper_needed, &gate->lock);
+            nap = AQ_LINGER;
+            continue;
+        }
+        struct aq_watch watch = {0};
+        if (gate->ahead && !gate->running) nap = ask_for_turn(gate, &watch);
+        int64_t since = aq_now();
+        gate->door.keeper_due_at = since + nap;
+        pthread_mutex_unlock(&gate->lock);
+        aq_wait_for_change(&watch, watch.word != NULL, nap);
+        if (watch.word) gate->gpu->file.record->time_at_gate += aq_now() - since;
+        pthread_mutex_lock(&gate->lock);
+        if (gate->stopped) break;
+        note_forced_turn(gate, aq_now());
+        /* While we only wait the driver is left alone, since the program may be holding its locks. */
+        if (gate->running || gate->overrunning) nap = keep_turn(gate);
+    }
+    pthread_mutex_unlock(&gate->lock);
+    return NULL;
+}
+
+static bool has_keeper(struct aq_gate *gate) {
+    return gate->has_keeper = gate->has_keeper || aq_start_thread("aliquot-keeper", keep, gate);
 }
 
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience) {
@@ -174,20 +232,41 @@ bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int
         const int64_t *leases = snapshot->claims[blocker].leases;
         *watch = snapshot->watches[blocker];
         *patience = aq_min(aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1, AQ_LEASE / 3);
+        gate->behind_equal = snapshot->claims[blocker].priority == self.priority;
         readmit_all(gate);
         return false;
     }
 
     gate->admitted_at = now;
     count_sharers(gate, &self, now);
-    if (gate->running) return true;
-    gate->has_keeper = gate->has_keeper || aq_start_thread("aliquot-keeper", keep, gate);
-    if (!gate->has_keeper) return true; /* nobody could give the turn back, so we do not take it */
-    if (!on_gpu) record->charged_until = now;
-    gate->running = true;
-    /* Equals who wait will look again when we finish. Lower priorities must hear at once. */
-    aq_publish_claim(gate, now, gate->has_lower);
-    pthread_cond_signal(&gate->keeper_needed);
-    if (gate->has_lower && !on_gpu) let_lower_work_park(gate, now);
+    if (!has_keeper(gate)) return true; /* nobody could give the turn back, so we do not take it */
+    if (!gate->running) pthread_cond_signal(&gate->keeper_needed);
+    start_running(gate, on_gpu, now);
+    return true;
+}
+
+/* A host that launched only during its turns would have to keep up with the GPU, which a slow one cannot. */
+bool aq_queue_ahead(struct aq_lane *lane, int64_t now) {
+    struct aq_gate *gate = lane->gate;
+    struct aq_timer *timer = lane->timer;
+    bool began = gate->ahead;
+    note_forced_turn(gate, now);
+    if (began != gate->ahead || !has_keeper(gate) || !aq_door_prepare(gate, &timer->door, timer->context)) return false;
+
+    uint32_t turn = gate->door.turn_wanted + !gate->ahead;
+    if (lane->turn != turn) {
+        aq_close_segment(lane); /* another thread may have opened one */
+        if (!began) {
+            gate->door.keeper_due_at = aq_max(gate->door.keeper_due_at, aq_now() + LONGEST_NAP);
+            gate->door.turn_wanted = turn;
+            gate->ahead = true;
+            gate->waiters++;
+            aq_publish_claim(gate, now, !gate->running && gate->has_lower);
+            pthread_cond_signal(&gate->keeper_needed);
+        }
+        if (!aq_door_place_turn(&timer->door, lane->stream, turn)) return false;
+        lane->turn = turn;
+    }
+    gate->admitted_at = now;
     return true;
 }

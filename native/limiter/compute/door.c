@@ -11,7 +11,16 @@ static _Atomic uint32_t *word_of(const struct aq_door *door, int index) {
     return (_Atomic uint32_t *)(door->pages + index * PAGE_SIZE_AT_MOST);
 }
 
-enum { SHUT, KNOCKED };
+enum { SHUT, KNOCKED, TURN };
+
+bool aq_door_awaits_turn(const struct aq_door *door) { return door->pages && word_of(door, 0)[TURN] != door->turn_wanted; }
+
+/* Two threads may do this at once, and the count must never go back. The first word, which we read, goes last. */
+void aq_door_begin_turn(struct aq_door *door) {
+    uint32_t turn = door->turn_wanted;
+    for (int index = AQ_DOOR_WORDS; index-- > 0;)
+        atomic_compare_exchange_strong(&word_of(door, index)[TURN], &(uint32_t){turn - 1}, turn);
+}
 
 static bool has_knocked(const struct aq_door *door) {
     for (int index = 0; index < AQ_DOOR_WORDS; index++)
@@ -41,9 +50,10 @@ static void set_shut(struct aq_door *door, struct aq_record_head *head, bool shu
 /* A core that has idled for long takes up to 100 µs to wake, which every urgent request would wait for.
  * So naps are short while we are busy and a higher priority has had work in the last second. */
 static int64_t longest_nap(const struct aq_record_head *head, const struct aq_snapshot *higher, int64_t now) {
-    for (size_t index = 0; index < higher->count && now - head->active_at < AQ_LEASE; index++)
+    if (now - head->active_at >= AQ_LEASE) return AQ_LEASE;
+    for (size_t index = 0; index < higher->count; index++)
         if (now - higher->claims[index].active_at < AQ_SECOND) return AQ_DOORMAN_NAP;
-    return AQ_LEASE;
+    return AQ_KEEPER_LATE;
 }
 
 static void *mind_door(void *argument) {
@@ -52,6 +62,9 @@ static void *mind_door(void *argument) {
     struct aq_snapshot snapshot;
     for (;;) {
         int64_t now = aq_now();
+        /* The keeper may be stuck behind a call, such as a free, that waits for the very work that it holds. */
+        if (aq_door_awaits_turn(&gate->door) && now > gate->door.keeper_due_at + AQ_KEEPER_LATE)
+            aq_door_begin_turn(&gate->door);
         aq_snapshot_neighbours(&gate->neighbours, gate->gpu->priority + 1, now, &snapshot);
         size_t busy = 0;
         while (busy < snapshot.count && !aq_contends(&snapshot.claims[busy])) busy++;
@@ -104,6 +117,11 @@ void aq_door_place(struct aq_door_handle *handle, CUstream stream) {
         aq_cuda.cuStreamWriteValue32_v2(stream, knock, true, CU_STREAM_WRITE_VALUE_DEFAULT);
     if (aq_cuda.cuStreamWaitValue32_v2(stream, handle->address, 0, CU_STREAM_WAIT_VALUE_EQ) == CUDA_ERROR_NOT_SUPPORTED)
         handle->unavailable = true;
+}
+
+bool aq_door_place_turn(struct aq_door_handle *handle, CUstream stream, uint32_t turn) {
+    CUdeviceptr turns = handle->address + TURN * sizeof(uint32_t);
+    return aq_cuda.cuStreamWaitValue32_v2(stream, turns, turn, CU_STREAM_WAIT_VALUE_GEQ) == CUDA_SUCCESS;
 }
 
 void aq_door_release(struct aq_door_handle *handle) {

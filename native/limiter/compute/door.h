@@ -6,7 +6,9 @@
  *
  * A stream also knocks, by writing the next word, when it reaches a door. The higher priority holds its
  * launch back until then. Were it to launch at once, the driver might suspend our kernel halfway, and
- * would then interrupt the urgent work one time slice later to finish it. */
+ * would then interrupt the urgent work one time slice later to finish it.
+ *
+ * A third word counts turns. Work that is launched between two of them waits there for the next. */
 #pragma once
 
 #include "driver.h"
@@ -21,6 +23,8 @@ struct aq_door {
     atomic_bool has_doorman;
     /* Total time shut. While shut, it holds that total less the current time, which is negative. */
     _Atomic int64_t time_shut;
+    _Atomic uint32_t turn_wanted;
+    _Atomic int64_t keeper_due_at;
 };
 
 struct aq_door_handle {
@@ -33,6 +37,15 @@ struct aq_door_handle {
 bool aq_door_prepare(struct aq_gate *gate, struct aq_door_handle *handle, CUcontext context);
 void aq_door_place(struct aq_door_handle *handle, CUstream stream);
 void aq_door_release(struct aq_door_handle *handle);
+
+/* Makes the stream wait for that turn. False if the driver refuses. */
+bool aq_door_place_turn(struct aq_door_handle *handle, CUstream stream, uint32_t turn);
+bool aq_door_awaits_turn(const struct aq_door *door);
+void aq_door_begin_turn(struct aq_door *door);
+
+static inline bool aq_door_holds(const struct aq_door *door, uint32_t turn) {
+    return turn == door->turn_wanted && aq_door_awaits_turn(door);
+}
 
 static inline bool aq_door_is_shut(const struct aq_door *door) { return door->time_shut < 0; }
 

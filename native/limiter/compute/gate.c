@@ -220,7 +220,8 @@ static void charge_leftovers(struct aq_gate *gate, int64_t idle_since) {
     aq_harvest(gate);
     aq_restore_capture(mode);
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
-        if (lane->open && !lane->closers && lane->launched_at <= idle_since) aq_abandon_segment(lane);
+        if (lane->open && !lane->closers && lane->launched_at <= idle_since && !aq_is_ahead(lane))
+            aq_abandon_segment(lane);
 }
 
 void aq_gate_review(struct aq_gate *gate) {
@@ -246,6 +247,7 @@ void aq_gate_stop(struct aq_gate *gate) {
     if (!aq_lock_within(&gate->lock, AQ_SECOND)) return; /* exit may have been called from inside the gate */
     gate->stopped = true;
     switch_gate(gate, false);
+    if (gate->ahead) aq_door_begin_turn(&gate->door);
     charge_leftovers(gate, aq_now());
     if (gate->has_keeper) aq_give_up_turn(gate, aq_now());
     pthread_mutex_unlock(&gate->lock);

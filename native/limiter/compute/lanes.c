@@ -43,6 +43,7 @@ struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream s
     unused->thread = thread;
     unused->launched_at = gate->launched_at;
     unused->admitted = false;
+    unused->turn = gate->door.turn_wanted - 1;
     return unused;
 }
 
@@ -82,6 +83,7 @@ bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now) {
         return false;
     }
     *segment = (struct aq_segment){.start = segment->start, .end = segment->end, .opened_at = opened_at, .work = work,
+                                   .turn = lane->turn,
                                    .door_shut_before = aq_door_time_shut(&lane->gate->door, now)};
     if (!lane->oldest) lane->progress_at = now;
     lane->open = segment;
@@ -110,7 +112,9 @@ static void count_queued(struct aq_lane *lane, const struct aq_segment *segment,
 void aq_close_segment(struct aq_lane *lane) {
     struct aq_segment *segment = lane->open;
     if (!segment) return;
-    if (aq_cuda.cuEventRecord(segment->end, lane->stream) != CUDA_SUCCESS) {
+    /* Streams can depend on each other unseen, so an event might land behind another's wait for the turn. */
+    bool overtaken = aq_door_awaits_turn(&lane->gate->door) && !aq_is_ahead(lane);
+    if (overtaken || aq_cuda.cuEventRecord(segment->end, lane->stream) != CUDA_SUCCESS) {
         aq_abandon_segment(lane);
         return;
     }
@@ -182,6 +186,17 @@ void aq_harvest(struct aq_gate *gate) {
             if (status == CUDA_SUCCESS) charge_finished(lane, segment);
             keep_spare(lane->timer, segment);
         }
+    }
+}
+
+void aq_restart_clocks(struct aq_gate *gate, int64_t now) {
+    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
+        if (!aq_is_ahead(lane)) continue;
+        if (aq_is_all_ahead(lane)) lane->progress_at = now;
+        for (struct aq_segment *segment = lane->oldest; segment; segment = segment->next)
+            if (segment->turn == lane->turn) segment->opened_at = segment->closed_at = now;
+        if (lane->open) lane->open->opened_at = now;
+        lane->drains_at = now + lane->queued_work + (lane->open ? lane->open->predicted : 0);
     }
 }
 

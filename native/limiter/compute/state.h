@@ -15,6 +15,7 @@ struct aq_segment {
     int64_t predicted;
     int64_t door_shut_before;
     int launches, doors;
+    uint32_t turn;       /* its lane's, when it was opened */
     bool unknown;        /* its one launch has never been timed */
     struct aq_work work; /* the first launch */
 };
@@ -45,6 +46,7 @@ struct aq_lane {
 
     int64_t launched_at, progress_at, drains_at;
     int64_t work_since_door;
+    uint32_t turn; /* the last that the stream was told to wait for */
     bool admitted; /* launches may join the open segment without asking again */
     int closers;   /* threads that are in the driver and will close the open segment */
 };
@@ -67,6 +69,8 @@ struct aq_gate {
     /* This process's part of the tenant's claim. */
     bool running, overrunning;
     int waiters, pausers; /* threads held for the turn, and for the cap */
+    bool ahead;           /* work is queued for our next turn, so the keeper is among the waiters */
+    bool behind_equal;    /* what aq_take_turn last found */
     int64_t admitted_at;
     struct {
         int64_t work, launching; /* GPU time launched, and the host's time between those launches */
@@ -86,6 +90,12 @@ static inline int aq_cap_in_force(const struct aq_gate *gate) {
     return gate->fair_cap && (!cap || gate->fair_cap < cap) ? gate->fair_cap : cap;
 }
 
+/* Whether the lane's newest work waits for our next turn, and whether all of it does. */
+static inline bool aq_is_ahead(const struct aq_lane *lane) { return aq_door_holds(&lane->gate->door, lane->turn); }
+static inline bool aq_is_all_ahead(const struct aq_lane *lane) {
+    return aq_door_holds(&lane->gate->door, lane->oldest ? lane->oldest->turn : lane->turn);
+}
+
 /* lanes.c: streams and their timing. All but aq_find_lane call the driver, with capture relaxed. */
 struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream stream, const void *thread);
 bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now);
@@ -93,10 +103,14 @@ void aq_close_segment(struct aq_lane *lane);
 /* Charges an open segment by prediction, where we may not touch its stream. */
 void aq_abandon_segment(struct aq_lane *lane);
 void aq_harvest(struct aq_gate *gate);
+/* The work that was queued ahead can start now, and not before. */
+void aq_restart_clocks(struct aq_gate *gate, int64_t now);
 
 /* claim.c: taking, keeping and giving up the turn. */
 /* True if the work may go. Otherwise the caller waits on `watch` for up to `*patience`, and asks again. */
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience);
+/* In place of waiting for an equal: true if the work may go now, to wait on the GPU's side for our next turn. */
+bool aq_queue_ahead(struct aq_lane *lane, int64_t now);
 bool aq_is_stalled(const struct aq_lane *lane, int64_t now);
 void aq_publish_claim(struct aq_gate *gate, int64_t now, bool announce);
 void aq_give_up_turn(struct aq_gate *gate, int64_t now);

@@ -11,7 +11,7 @@
 
 /* Work queued on one stream. */
 #define AQ_QUEUE_ALONE (8 * AQ_MS)
-#define AQ_QUEUE_TAKING_TURNS (4 * AQ_MS)
+#define AQ_QUEUE_TAKING_TURNS (6 * AQ_MS)
 #define AQ_QUEUE_WITHOUT_DOOR (200 * AQ_US) /* below a higher priority, where queued work cannot be stopped */
 #define AQ_QUEUE_LAUNCHES 640
 #define AQ_QUEUE_OWN_COMMANDS 256 /* our events and doors, which take places in the driver's queue too */
@@ -31,6 +31,7 @@
 #define AQ_DOOR_SPACING (100 * AQ_US)
 #define AQ_PARKING_TIME (400 * AQ_US) /* how long a higher priority waits for work to reach the door */
 #define AQ_KNOCK_TIME (6 * AQ_US)     /* from a stream's knock until it has tried the door, at most */
+#define AQ_KEEPER_LATE (5 * AQ_MS)    /* then the doorman lets waiting work through in its place */
 #define AQ_DOORMAN_NAP (150 * AQ_US)
 
 /* Light work: launched so slowly that it would leave the GPU idle for most of its own turn. */
