@@ -95,12 +95,14 @@ def tail(results):
 
 
 def sixteen(results):
+    rates = {system: [run["rate"] for run in runs] for system, runs in results.items()}
     cells = {
         system: {
-            "Jain": f"{sum(rates) ** 2 / len(rates) / sum(rate**2 for rate in rates):.4f}",
-            "total, % of no limiter": f"{100 * sum(rates) / sum(results[Bare.name]):.1f}",
+            "Jain": f"{sum(own) ** 2 / len(own) / sum(rate**2 for rate in own):.4f}",
+            "total, % of no limiter": f"{100 * sum(own) / sum(rates[Bare.name]):.1f}",
+            "CPU cores for each": f"{fmean(run['cores'] for run in results[system]):.2f}",
         }
-        for system, rates in results.items()
+        for system, own in rates.items()
     }
     _table("16 tenants", cells)
 

@@ -46,7 +46,7 @@ def race(workers, names, warm_up, seconds):
     times = window(warm_up, seconds)
     for worker, name in zip(workers, names, strict=True):
         worker.send(run=name, times=times)
-    return [worker.receive()["rate"] for worker in workers]
+    return [worker.receive() for worker in workers]
 
 
 def _steps_per_gpu_second(card, worker, name):
@@ -66,9 +66,9 @@ def shares(card, systems, options):
                     load(workers, names)
                     for worker, name in zip(workers, names, strict=True):
                         alone[name] = alone.get(name) or _steps_per_gpu_second(card, worker, name)
-                    rates = race(workers, names, 1, options.seconds)
+                    runs = race(workers, names, 1, options.seconds)
                     results[mix][system.name] = [
-                        100 * r / alone[n] for r, n in zip(rates, names, strict=True)
+                        100 * run["rate"] / alone[name] for run, name in zip(runs, names, strict=True)
                     ]
     return results | {"steps per GPU second": alone}
 
@@ -93,7 +93,7 @@ def tail(card, systems, options):
                     if name != "training":
                         background.ask(load=name)
                     if name not in alone:
-                        alone[name] = race([background], [name], 0.5, options.seconds / 2)[0]
+                        alone[name] = race([background], [name], 0.5, options.seconds / 2)[0]["rate"]
                     answer = _serve_beside(
                         server, background, name, options.seconds * (6 if name == "training" else 1)
                     )

@@ -82,7 +82,7 @@ WORKLOADS = {
 def run(step, start, measure_from, until):
     """Steps a second in the window. As in a real loop, the host is at most one step ahead of the GPU."""
     time.sleep(max(start - time.monotonic(), 0))
-    finished, previous = [time.monotonic()], None
+    finished, previous, cpu_before = [time.monotonic()], None, time.process_time()
     while finished[-1] < until:
         step()
         event = torch.cuda.Event()
@@ -94,7 +94,8 @@ def run(step, start, measure_from, until):
     torch.cuda.synchronize()
     first, last = numpy.interp([measure_from, until], finished, range(len(finished)))
     longest = numpy.diff(numpy.maximum(finished, measure_from)).max(initial=0)
-    return {"rate": (last - first) / (until - measure_from), "longest_ms": 1000 * longest}
+    cores = (time.process_time() - cpu_before) / (time.monotonic() - finished[0])
+    return {"rate": (last - first) / (until - measure_from), "longest_ms": 1000 * longest, "cores": cores}
 
 
 def kernel_lengths(step):

@@ -31,9 +31,11 @@
         status;                                                                                              \
     })
 
-#define GATED(s, work, arguments)                                                                            \
+#define GATED(s, work, arguments) GATED_THEN(s, work, (void)0, arguments)
+#define GATED_THEN(s, work, before_call, arguments)                                                          \
     ({                                                                                                       \
         struct aq_lane *to_close = aq_any_gate_on() ? aq_gate_enter(STREAM(s), work) : NULL;                 \
+        before_call;                                                                                         \
         CUresult outcome = GROWING(arguments);                                                               \
         if (to_close) aq_gate_leave(to_close, outcome == CUDA_SUCCESS);                                      \
         outcome;                                                                                             \
@@ -41,5 +43,6 @@
 
 #define BREAK(s) (aq_any_gate_on() ? aq_gate_break(STREAM(s)) : (void)0)
 #define WAITING(s, arguments) (BREAK(s), real arguments)
+#define REST(s) aq_gate_rest(STREAM(s), NULL)
 
 #include "hooks.def"

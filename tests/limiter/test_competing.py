@@ -146,6 +146,23 @@ def test_a_waiting_tenant_sleeps(machine):
     assert waiting("began = time.process_time(); time.sleep(1); time.process_time() - began") < 0.25
 
 
+def test_a_tenant_whose_host_is_slower_than_the_gpu_still_gets_a_large_share(machine):
+    """It would fill only 70% of a turn, if it could not launch between its turns."""
+    tenants = [machine.run(f"--compute {percent} --burst").started() for percent in (60, 40)]
+    time.sleep(0.5)  # for each to notice the other
+    tenants[0]("keep_busy('plain', 700_000, gap=MS)")
+    tenants[1]("keep_busy()")
+    eventually(lambda: machine.gpu_percent(tenants[0])[0] > 54, seconds=60)
+
+
+def test_a_context_can_end_while_its_work_waits_for_a_turn(machine):
+    tenant, rival = (machine.run(f"--compute {percent} --burst").started() for percent in (1, 99))
+    time.sleep(0.5)  # for each to notice the other
+    rival("keep_busy()")
+    tenant("cuda.launch(spin, 20 * MS); cuda.synchronize(); cuda.launch(spin, MS)")
+    assert tenant("cuda.status('cuDevicePrimaryCtxReset_v2', 0)") == 0
+
+
 DEPENDENT_WORK = {
     "a kernel waits for one on another stream": """
         cuda.launch(wait_for, address, stream=first); cuda.launch(set_flag, address, stream=second)""",

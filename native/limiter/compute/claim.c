@@ -86,11 +86,11 @@ static void stop_waiting(struct aq_gate *gate) {
 }
 
 void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
-    bool was_running = gate->running;
+    bool was_awaited = gate->running || gate->ahead;
     gate->running = gate->overrunning = false;
     stop_waiting(gate);
     readmit_all(gate);
-    aq_publish_claim(gate, now, was_running);
+    aq_publish_claim(gate, now, was_awaited);
 }
 
 /* Work that has shown no progress for a while may be hung, or waiting for the very tenant that it
@@ -112,10 +112,12 @@ static int64_t turn_ends_at(const struct aq_lane *lane) {
 /* Returns how long to nap. */
 static int64_t keep_turn(struct aq_gate *gate) {
     aq_harvest(gate);
-    int64_t now = aq_now(), drains_at = 0;
+    int64_t now = aq_now(), drains_at = 0, active_at = gate->launched_at;
     bool busy = false, stalled = false;
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
         if (aq_is_all_ahead(lane)) continue;
+        /* A program that waits for each step gets a moment to launch the next, before an equal's whole queue runs. */
+        if (gate->has_equal) active_at = aq_max(active_at, lane->progress_at);
         bool timed = lane->oldest || lane->closers;
         if (timed && aq_is_stalled(lane, now)) {
             stalled = true;
@@ -124,7 +126,7 @@ static int64_t keep_turn(struct aq_gate *gate) {
             drains_at = aq_max(drains_at, turn_ends_at(lane));
         }
     }
-    if (!busy && !gate->waiters && !gate->pausers && now < gate->launched_at + AQ_LINGER) busy = true;
+    if (!busy && !gate->waiters && !gate->pausers && now < active_at + AQ_LINGER) busy = true;
 
     struct aq_claim self = look_around(gate, now);
     charge_holding(gate, &self, now);

@@ -13,13 +13,14 @@ static _Atomic uint32_t *word_of(const struct aq_door *door, int index) {
 
 enum { SHUT, KNOCKED, TURN };
 
-bool aq_door_awaits_turn(const struct aq_door *door) { return door->pages && word_of(door, 0)[TURN] != door->turn_wanted; }
+bool aq_door_awaits_turn(const struct aq_door *door) { return door->has_doorman && word_of(door, 0)[TURN] != door->turn_wanted; }
 
 /* Two threads may do this at once, and the count must never go back. The first word, which we read, goes last. */
 void aq_door_begin_turn(struct aq_door *door) {
     uint32_t turn = door->turn_wanted;
     for (int index = AQ_DOOR_WORDS; index-- > 0;)
         atomic_compare_exchange_strong(&word_of(door, index)[TURN], &(uint32_t){turn - 1}, turn);
+    aq_announce_change(&door->openings);
 }
 
 static bool has_knocked(const struct aq_door *door) {

@@ -23,7 +23,7 @@ struct aq_door {
     atomic_bool has_doorman;
     /* Total time shut. While shut, it holds that total less the current time, which is negative. */
     _Atomic int64_t time_shut;
-    _Atomic uint32_t turn_wanted;
+    _Atomic uint32_t turn_wanted, openings;
     _Atomic int64_t keeper_due_at;
 };
 

@@ -5,6 +5,7 @@
 
 /* What a launch that has never been timed is taken to cost, until it has been. */
 #define UNKNOWN_COST (100 * AQ_US)
+#define EVENT_POLL (1 * AQ_MS)
 
 _Atomic int aq_gates_on;
 
@@ -197,6 +198,22 @@ void aq_gate_break_recent(void) {
             close_and_unlock(lane);
         else
             pthread_mutex_unlock(&lane->gate->lock);
+    }
+}
+
+void aq_gate_rest(CUstream stream, CUevent event) {
+    CUcontext current = NULL;
+    if (!aq_any_gate_on()) return;
+    aq_cuda.cuCtxGetCurrent(&current);
+    for (const struct recent_lane *known = recent; known < recent + AQ_COUNT(recent); known++) {
+        if (!known->lane || (stream ? known->stream != stream : known->context != current)) continue;
+        struct aq_door *door = &known->lane->gate->door;
+        for (;;) {
+            struct aq_watch opening = {&door->openings, door->openings};
+            if (!aq_is_ahead(known->lane)) break;
+            if (event && aq_cuda.cuEventQuery(event) != CUDA_ERROR_NOT_READY) return;
+            aq_wait_for_change(&opening, 1, event ? EVENT_POLL : AQ_LEASE);
+        }
     }
 }
 

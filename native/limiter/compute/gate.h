@@ -20,6 +20,9 @@ void aq_gate_leave(struct aq_lane *lane, bool launched);
 void aq_gate_break(CUstream stream);
 /* The same for the streams that this thread has used last. */
 void aq_gate_break_recent(void);
+/* Sleeps while this thread's work waits for a turn, where the driver would spin. Given a stream, only that
+ * one counts. Given an event, it returns once that is done. */
+void aq_gate_rest(CUstream stream, CUevent event);
 
 struct aq_gate *aq_gate_create(struct aq_gpu *gpu);
 /* Looks for neighbours, switches the gate on or off, and charges what has finished. */

@@ -181,7 +181,8 @@ static struct aq_segment *take_oldest(struct aq_lane *lane) {
 void aq_harvest(struct aq_gate *gate) {
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
         CUresult status;
-        while (lane->oldest && (status = aq_cuda.cuEventQuery(lane->oldest->end)) != CUDA_ERROR_NOT_READY) {
+        while (lane->oldest && !aq_is_all_ahead(lane) &&
+               (status = aq_cuda.cuEventQuery(lane->oldest->end)) != CUDA_ERROR_NOT_READY) {
             struct aq_segment *segment = take_oldest(lane);
             if (status == CUDA_SUCCESS) charge_finished(lane, segment);
             keep_spare(lane->timer, segment);

@@ -46,7 +46,7 @@ struct aq_lane {
 
     int64_t launched_at, progress_at, drains_at;
     int64_t work_since_door;
-    uint32_t turn; /* the last that the stream was told to wait for */
+    _Atomic uint32_t turn; /* the last that the stream was told to wait for; read without the lock */
     bool admitted; /* launches may join the open segment without asking again */
     int closers;   /* threads that are in the driver and will close the open segment */
 };
