@@ -119,7 +119,7 @@ def calls(card, systems, options):
             crowded = not share.compute and (repeat == 0 or type(system) in (Bare, Aliquot))
             for figure, value in time_calls(system, share, "all" if crowded else "calls").items():
                 results[name].setdefault(figure, []).append(value)
-    for system in systems * 2:
+    for system in systems * max(options.repeats // 3, 1):
         with ThreadPoolExecutor(8) as pool:
             shared, start = new_card(), time.time() + 2.5
             starts = [pool.submit(time_calls, system, LIMIT, "context", shared, start) for _ in range(8)]

@@ -1,11 +1,5 @@
-/* Taking the turn, and the keeper: the thread that renews it while our work runs and gives it up when
- * the work is done, which the program itself would only notice at its next launch. */
+/* The tenant's claim on the GPU: publishing it, paying for it, and taking the turn or queueing for it. */
 #include "state.h"
-
-#define SHORTEST_NAP (30 * AQ_US)
-#define NAP_WHILE_LAUNCHING (400 * AQ_US) /* each look holds up the launching thread */
-#define LONGEST_NAP (1 * AQ_MS)
-#define READMIT_INTERVAL (2 * AQ_MS)
 
 /* The tenant's lease is the latest of its processes'. Two that write at once mend it at the next renewal. */
 static void merge_lease(struct aq_record *record, enum aq_lease lease, int64_t now) {
@@ -58,13 +52,14 @@ static int count_sharers(struct aq_gate *gate, const struct aq_claim *self, int6
 }
 
 /* Holding the turn is charged, used well or not, because it keeps the others off the GPU either way. */
-static void charge_holding(struct aq_gate *gate, struct aq_claim *self, int64_t now) {
+void aq_charge_holding(struct aq_gate *gate, int64_t now) {
+    struct aq_claim self = look_around(gate, now);
     struct aq_record *record = gate->gpu->file.record;
     int64_t held = aq_clamp(now - atomic_exchange(&record->charged_until, now), 0, AQ_LEASE);
-    held /= count_sharers(gate, self, now);
-    if (!self->has_virtual_time || self->light) return;
-    self->virtual_time = aq_after_holding(self, gate->snapshot.claims, gate->snapshot.count, held);
-    record->head.virtual_time = aq_seal(self->virtual_time);
+    held /= count_sharers(gate, &self, now);
+    if (!self.has_virtual_time || self.light) return;
+    self.virtual_time = aq_after_holding(&self, gate->snapshot.claims, gate->snapshot.count, held);
+    record->head.virtual_time = aq_seal(self.virtual_time);
 }
 
 static void judge_pace(struct aq_gate *gate) {
@@ -76,7 +71,7 @@ static void judge_pace(struct aq_gate *gate) {
     gate->pace.work = gate->pace.launching = 0;
 }
 
-static void readmit_all(struct aq_gate *gate) {
+void aq_readmit_all(struct aq_gate *gate) {
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) lane->admitted = false;
 }
 
@@ -89,56 +84,8 @@ void aq_give_up_turn(struct aq_gate *gate, int64_t now) {
     bool was_awaited = gate->running || gate->ahead;
     gate->running = gate->overrunning = false;
     stop_waiting(gate);
-    readmit_all(gate);
+    aq_readmit_all(gate);
     aq_publish_claim(gate, now, was_awaited);
-}
-
-/* Work that has shown no progress for a while may be hung, or waiting for the very tenant that it
- * shuts out. Only for lower priorities does a long prediction justify a longer wait. */
-bool aq_is_stalled(const struct aq_lane *lane, int64_t now) {
-    int64_t expected = lane->gate->has_lower && lane->oldest ? lane->oldest->predicted : 0;
-    return !aq_is_all_ahead(lane) && now - lane->progress_at > AQ_LONGEST_EXCLUSIVE + expected;
-}
-
-/* When the lane's work for this turn should be done. */
-static int64_t turn_ends_at(const struct aq_lane *lane) {
-    if (!aq_is_ahead(lane)) return lane->drains_at;
-    int64_t end = lane->progress_at;
-    for (const struct aq_segment *segment = lane->oldest; segment && segment->turn != lane->turn; segment = segment->next)
-        end += segment->predicted;
-    return end;
-}
-
-/* Returns how long to nap. */
-static int64_t keep_turn(struct aq_gate *gate) {
-    aq_harvest(gate);
-    int64_t now = aq_now(), drains_at = 0, active_at = gate->launched_at;
-    bool busy = false, stalled = false;
-    for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
-        if (aq_is_all_ahead(lane)) continue;
-        /* A program that waits for each step gets a moment to launch the next, before an equal's whole queue runs. */
-        if (gate->has_equal) active_at = aq_max(active_at, lane->progress_at);
-        bool timed = lane->oldest || lane->closers;
-        if (timed && aq_is_stalled(lane, now)) {
-            stalled = true;
-        } else if (timed || (lane->open && now < lane->drains_at)) {
-            busy = true;
-            drains_at = aq_max(drains_at, turn_ends_at(lane));
-        }
-    }
-    if (!busy && !gate->waiters && !gate->pausers && now < active_at + AQ_LINGER) busy = true;
-
-    struct aq_claim self = look_around(gate, now);
-    charge_holding(gate, &self, now);
-    bool gave_up = gate->running && !busy;
-    if (gave_up || now - gate->admitted_at > READMIT_INTERVAL) readmit_all(gate);
-    gate->running &= busy;
-    gate->overrunning = stalled;
-    aq_publish_claim(gate, now, gave_up);
-    /* Looks more often as the end comes near, and less often again the later it is. */
-    int64_t nap = drains_at > now ? (drains_at - now) / 2 : drains_at ? (now - drains_at) / 8 : 0;
-    bool launching = !gate->waiters && !gate->pausers && now - gate->launched_at < SHORTEST_NAP;
-    return busy ? aq_clamp(nap, launching ? NAP_WHILE_LAUNCHING : SHORTEST_NAP, LONGEST_NAP) : LONGEST_NAP;
 }
 
 static bool lower_work_is_moving(struct aq_gate *gate, int64_t now) {
@@ -169,50 +116,11 @@ static void start_running(struct aq_gate *gate, bool on_gpu, int64_t now) {
 }
 
 /* Work that the doorman has let through is on the GPU, and is paid for like any other. */
-static void note_forced_turn(struct aq_gate *gate, int64_t now) {
+void aq_note_forced_turn(struct aq_gate *gate, int64_t now) {
     if (!gate->ahead || aq_door_awaits_turn(&gate->door)) return;
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
         if (lane->turn == gate->door.turn_wanted) lane->progress_at = now;
     start_running(gate, gate->running || gate->overrunning, now);
-}
-
-/* Asks for the turn for the work that is queued ahead. Returns how long to wait on `watch`. */
-static int64_t ask_for_turn(struct aq_gate *gate, struct aq_watch *watch) {
-    int64_t now = aq_now(), patience;
-    if (aq_take_turn(gate, now, watch, &patience)) return AQ_LINGER;
-    aq_publish_claim(gate, now, false);
-    return gate->overrunning ? aq_min(patience, LONGEST_NAP) : patience;
-}
-
-static void *keep(void *argument) {
-    struct aq_gate *gate = argument;
-    aq_relax_capture();
-    pthread_mutex_lock(&gate->lock);
-    for (int64_t nap = AQ_LINGER; !gate->stopped;) {
-        if (!gate->running && !gate->overrunning && !gate->ahead) {
-            pthread_cond_wait(&gate->keeper_needed, &gate->lock);
-            nap = AQ_LINGER;
-            continue;
-        }
-        struct aq_watch watch = {0};
-        if (gate->ahead && !gate->running) nap = ask_for_turn(gate, &watch);
-        int64_t since = aq_now();
-        gate->door.keeper_due_at = since + nap;
-        pthread_mutex_unlock(&gate->lock);
-        aq_wait_for_change(&watch, watch.word != NULL, nap);
-        if (watch.word) gate->gpu->file.record->time_at_gate += aq_now() - since;
-        pthread_mutex_lock(&gate->lock);
-        if (gate->stopped) break;
-        note_forced_turn(gate, aq_now());
-        /* While we only wait the driver is left alone, since the program may be holding its locks. */
-        if (gate->running || gate->overrunning) nap = keep_turn(gate);
-    }
-    pthread_mutex_unlock(&gate->lock);
-    return NULL;
-}
-
-static bool has_keeper(struct aq_gate *gate) {
-    return gate->has_keeper = gate->has_keeper || aq_start_thread("aliquot-keeper", keep, gate);
 }
 
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience) {
@@ -235,13 +143,13 @@ bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int
         *watch = snapshot->watches[blocker];
         *patience = aq_min(aq_max(leases[AQ_RUNNING], leases[AQ_WAITING]) - now + 1, AQ_LEASE / 3);
         gate->behind_equal = snapshot->claims[blocker].priority == self.priority;
-        readmit_all(gate);
+        aq_readmit_all(gate);
         return false;
     }
 
     gate->admitted_at = now;
     count_sharers(gate, &self, now);
-    if (!has_keeper(gate)) return true; /* nobody could give the turn back, so we do not take it */
+    if (!aq_start_keeper(gate)) return true; /* nobody could give the turn back, so we do not take it */
     if (!gate->running) pthread_cond_signal(&gate->keeper_needed);
     start_running(gate, on_gpu, now);
     return true;
@@ -252,14 +160,14 @@ bool aq_queue_ahead(struct aq_lane *lane, int64_t now) {
     struct aq_gate *gate = lane->gate;
     struct aq_timer *timer = lane->timer;
     bool began = gate->ahead;
-    note_forced_turn(gate, now);
-    if (began != gate->ahead || !has_keeper(gate) || !aq_door_prepare(gate, &timer->door, timer->context)) return false;
+    aq_note_forced_turn(gate, now);
+    if (began != gate->ahead || !aq_start_keeper(gate) || !aq_door_prepare(gate, &timer->door, timer->context)) return false;
 
     uint32_t turn = gate->door.turn_wanted + !gate->ahead;
     if (lane->turn != turn) {
         aq_close_segment(lane); /* another thread may have opened one */
         if (!began) {
-            gate->door.keeper_due_at = aq_max(gate->door.keeper_due_at, aq_now() + LONGEST_NAP);
+            gate->door.keeper_due_at = aq_max(gate->door.keeper_due_at, aq_now() + AQ_KEEPER_NAP);
             gate->door.turn_wanted = turn;
             gate->ahead = true;
             gate->waiters++;

@@ -106,11 +106,18 @@ void aq_harvest(struct aq_gate *gate);
 /* The work that was queued ahead can start now, and not before. */
 void aq_restart_clocks(struct aq_gate *gate, int64_t now);
 
-/* claim.c: taking, keeping and giving up the turn. */
+/* claim.c: taking, paying for and giving up the turn. */
 /* True if the work may go. Otherwise the caller waits on `watch` for up to `*patience`, and asks again. */
 bool aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience);
 /* In place of waiting for an equal: true if the work may go now, to wait on the GPU's side for our next turn. */
 bool aq_queue_ahead(struct aq_lane *lane, int64_t now);
-bool aq_is_stalled(const struct aq_lane *lane, int64_t now);
+void aq_note_forced_turn(struct aq_gate *gate, int64_t now);
+void aq_charge_holding(struct aq_gate *gate, int64_t now);
+void aq_readmit_all(struct aq_gate *gate);
 void aq_publish_claim(struct aq_gate *gate, int64_t now, bool announce);
 void aq_give_up_turn(struct aq_gate *gate, int64_t now);
+
+/* keeper.c */
+/* Unless it runs already. False if it cannot be started. */
+bool aq_start_keeper(struct aq_gate *gate);
+bool aq_is_stalled(const struct aq_lane *lane, int64_t now);

@@ -31,6 +31,7 @@
 #define AQ_DOOR_SPACING (100 * AQ_US)
 #define AQ_PARKING_TIME (400 * AQ_US) /* how long a higher priority waits for work to reach the door */
 #define AQ_KNOCK_TIME (6 * AQ_US)     /* from a stream's knock until it has tried the door, at most */
+#define AQ_KEEPER_NAP (1 * AQ_MS)     /* at most, while work runs */
 #define AQ_KEEPER_LATE (5 * AQ_MS)    /* then the doorman lets waiting work through in its place */
 #define AQ_DOORMAN_NAP (150 * AQ_US)
 

@@ -14,6 +14,8 @@ from tests.e2e.soak.tenants import Tenants
 from tests.e2e.waiting import wait_for, wait_until_equal
 
 MOST_VISITORS = 7
+# After repeated restarts of the API server, Kubernetes' own programs can back off for two minutes.
+SETTLING_DEADLINE = 300
 # Large enough for a few of them to overfill two T4s, so that pods wait for each other's room.
 SIZES_MIB = (2000, 9000)
 
@@ -61,7 +63,7 @@ class Soak:
             assert not unproven and not visitors, {name: pod["status"] for name, pod in visitors.items()}
             return True
 
-        wait_for(settled, "the cluster to settle")
+        wait_for(settled, "the cluster to settle", timeout=SETTLING_DEADLINE)
 
     def check_nothing_is_harmed_or_left(self):
         before = {name: self.tenants.reports[name]["number"] for name in self.witnesses}
