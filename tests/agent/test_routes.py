@@ -108,6 +108,16 @@ def running(monkeypatch):
     return run
 
 
+async def test_a_new_claim_has_the_scheduler_prompted_once(simulated_node, running):
+    async with running(simulated_node("T4"), DRA) as node:
+        await node.offers_all()
+        prompts = []
+        node.agent.dra.slices.prompt_retries = lambda: prompts.append(True)
+        await node.prepare_claim("new")
+        node.agent._pass()
+        assert prompts == [True]
+
+
 async def test_a_card_that_goes_to_virtual_machines_leaves_the_slice(simulated_node, running):
     simulated = simulated_node("T4")
     simulated.add_vgpu(0, "GRID T4-8Q")

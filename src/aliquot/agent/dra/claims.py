@@ -73,6 +73,11 @@ class Claims:
         """Whether the kubelet may yet call about one."""
         return bool(self.checkpoint.claims) or any(claim.devices for claim in self._fetched.values())
 
+    @property
+    def uids(self) -> set[str]:
+        """Of the claims that are allocated here, prepared or not."""
+        return {grant.uid for grant in self._grants()}
+
     def is_prepared(self, holder: Holder) -> bool:
         return any(holder.claim in grant.tenants for grant in self.checkpoint.claims.values())
 

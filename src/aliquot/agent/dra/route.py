@@ -48,6 +48,7 @@ class Route:
         self._serving: asyncio.Task[None] | None = None
         self._chosen = False
         self._rival = ""
+        self._known_claims: set[str] = set()
         self._described: tuple[object, list[dict[str, object]]] = None, []
 
     async def run(self) -> None:
@@ -88,6 +89,9 @@ class Route:
         offering = self._chosen and not self._rival and (self._plugin.problem is None or restarted)
         gpus = [] if self._device_plugin_rival() else [card.gpu for card in cards if card.offered]
         self.slices.publish(node.uid, self._devices(gpus, inventory) if offering else None)
+        known, self._known_claims = self._known_claims, self.claims.uids
+        if self._known_claims - known:
+            self.slices.prompt_retries()
 
     def problem(self) -> Problem | None:
         """With the `plugin` stage of a node on this route."""

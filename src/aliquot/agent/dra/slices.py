@@ -18,6 +18,7 @@ NO_API = f"the cluster does not serve {RESOURCE_SLICES.api_version}"
 _FEATURE_SECONDS = 300
 """How often to find out whether consumable capacity has been switched on, or Kubernetes upgraded."""
 _UNSEEN_SECONDS = 3
+_RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,15 @@ class Slices:
         if wanted != self._wanted or not self._told:
             self._wanted, self._told = wanted, True
             self.reconciler.wake()
+
+    def prompt_retries(self) -> None:
+        """The scheduler can count a share twice while it is allocating it, and refuse another that fits.
+
+        It tries that pod again only after five minutes, or when a slice is written.
+        """
+        if self._ours and self._ours.consumable:
+            self._written = None
+            self.reconciler.wake(after=_RETRY_SECONDS)
 
     async def _reconcile(self, _: str) -> float | None:
         before = self.error
