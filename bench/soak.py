@@ -18,6 +18,9 @@ from tests.e2e.soak.modes import mixed_cluster
 from tests.e2e.soak.run import Soak
 from tests.e2e.workloads import Pods
 
+# After repeated restarts of the API server, Kubernetes' own programs can back off for two minutes.
+SETTLING_DEADLINE = 300
+
 
 def footprint(cluster, component, node=""):
     node, processes = cluster.process_ids(component, node)
@@ -36,7 +39,7 @@ def measure(minutes, seed):
 
         def settle(after):
             healed = time.monotonic()
-            soak.settle()
+            soak.settle(SETTLING_DEADLINE)
             settling[after].append(round(time.monotonic() - healed, 1))
             soak.check_nothing_is_harmed_or_left()
             for component, node in ours:

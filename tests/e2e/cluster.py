@@ -227,10 +227,9 @@ class Cluster:
         return wait_for(ready, f"a ready {component} {node}")
 
     def scrape(self, component, node=""):
-        address = self.ready_pod(component, node)["status"]["podIP"]
-        with self.network():
-            port = {"agent": 9400, "controller": 8080}[component]
-            return httpx2.get(f"http://{address}:{port}/metrics", trust_env=False).text
+        pod = self.ready_pod(component, node)["metadata"]["name"]
+        port = {"agent": 9400, "controller": 8080}[component]
+        return self.call("GET", f"{PODS.path(namespace=self.namespace)}/{pod}:{port}/proxy/metrics")
 
     def metric(self, name, by, component, node=""):
         """The values of one metric, by a label."""

@@ -9,7 +9,7 @@ import pytest
 from aliquot.agent.dra.checkpoint import PATH as CHECKPOINT
 from aliquot.kube import draining
 from aliquot.kube.client import Client
-from aliquot.kube.kinds import EVENTS, PODS, RESOURCE_SLICES
+from aliquot.kube.kinds import EVENTS, RESOURCE_SLICES
 from aliquot.kubelet.dra_plugin import FOLDER_NAME, SOCKET_NAME
 from tests.claims import claim, claiming, request
 from tests.e2e.dra import CLAIM_TEMPLATES, add_claim, by_claims, create_with_claim, listed, user_of
@@ -147,7 +147,7 @@ class TestOnTheRoute:
         agent = cluster.ready_pod("agent", NODE)["metadata"]["name"]
 
         def metric(name):
-            text = cluster.call("GET", f"{PODS.path(namespace=cluster.namespace)}/{agent}:9400/proxy/metrics")
+            text = cluster.scrape("agent", NODE)
             found = re.findall(rf'(?m)^aliquot_tenant_{name}{{.*,name="[^/]*/(\w+)".*}} (\S+)$', text)
             return sorted((claim_name, float(value)) for claim_name, value in found)
 

@@ -8,7 +8,6 @@ import pytest
 
 from aliquot.core.pod_grants import read_grant
 from aliquot.core.pods import read_pod
-from aliquot.kube.kinds import PODS
 from tests.e2e.examples import Example
 from tests.e2e.node_programs import describe, gpus
 from tests.e2e.waiting import wait_for, wait_until_equal
@@ -104,8 +103,7 @@ def test_the_example_runs_and_status_why_and_metrics_tell_the_truth(cluster, pod
         (["the node has no GPU with enough free memory"], f"up to {left} MiB and 70 cores"),
         (["the node lacks the label kubernetes.io/hostname=node-1"], ""),
     ]
-    controller = cluster.ready_pod("controller")["metadata"]["name"]
-    metrics = cluster.call("GET", f"{PODS.path(namespace=cluster.namespace)}/{controller}:8080/proxy/metrics")
+    metrics = cluster.scrape("controller")
     assert re.search(
         rf'^hami_gpu_memory_allocated_bytes{{.*"{uuid}".*}} {10000 << 20}$', metrics, re.MULTILINE
     )

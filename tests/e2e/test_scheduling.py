@@ -197,16 +197,22 @@ def wait_for_quota(jobs, too_much):
     wait_for(refuses, "the quota to be seen")
 
 
+def race_for_room_for_three(jobs, limits, reason):
+    for index in range(8):
+        jobs.add(f"p{index}", limits)
+    wait_for(lambda: len(jobs.waiting()) == 5, "three pods to be placed")
+    for name in jobs.waiting():
+        jobs.waits(name, reason)
+
+
 def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
     nodes.add("a")
     nodes.add("b")
     Example(jobs, "quota.yaml").type()
     wait_for_quota(jobs, {"gpu": 2, "gpumem": 13000})
-    for index in range(8):
-        jobs.add(f"p{index}", {"gpu": 2, "gpumem": 4096})
-    wait_for(lambda: len(jobs.waiting()) == 5, "three pods to be placed")
-    for name in jobs.waiting():
-        jobs.waits(name, "needs 8192 of limits.nvidia.com/gpumem, with 0 of 24576 left")
+    race_for_room_for_three(
+        jobs, {"gpu": 2, "gpumem": 4096}, "needs 8192 of limits.nvidia.com/gpumem, with 0 of 24576 left"
+    )
     raised = {"spec": {"hard": {"limits.nvidia.com/gpumem": "32Gi"}}}
     cluster.patch(RESOURCE_QUOTAS, "gpu-shares", raised, jobs.namespace)
     wait_for(lambda: len(jobs.waiting()) == 4, "a fourth pod to be placed")
@@ -218,11 +224,9 @@ def test_so_does_a_quota_on_cores(cluster, nodes, jobs):
     hard = {"limits.nvidia.com/gpucores": "60"}
     cluster.create(RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": hard}})
     wait_for_quota(jobs, {"gpucores": 61, "gpumem": 100})
-    for index in range(8):
-        jobs.add(f"p{index}", {"gpucores": 20, "gpumem": 100})
-    wait_for(lambda: len(jobs.waiting()) == 5, "three pods to be placed")
-    for name in jobs.waiting():
-        jobs.waits(name, "needs 20 of limits.nvidia.com/gpucores, with 0 of 60 left")
+    race_for_room_for_three(
+        jobs, {"gpucores": 20, "gpumem": 100}, "needs 20 of limits.nvidia.com/gpucores, with 0 of 60 left"
+    )
 
 
 def test_sick_and_cordoned_cards_take_no_pod(cluster, nodes, jobs):

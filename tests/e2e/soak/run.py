@@ -11,11 +11,9 @@ from tests.e2e.cluster import Refused
 from tests.e2e.soak.faults import FAULTS
 from tests.e2e.soak.modes import FRACTIONAL, MODES, STATE_FOLDER, assert_offers_everything
 from tests.e2e.soak.tenants import Tenants
-from tests.e2e.waiting import wait_for, wait_until_equal
+from tests.e2e.waiting import DEADLINE, wait_for, wait_until_equal
 
 MOST_VISITORS = 7
-# After repeated restarts of the API server, Kubernetes' own programs can back off for two minutes.
-SETTLING_DEADLINE = 300
 # Large enough for a few of them to overfill two T4s, so that pods wait for each other's room.
 SIZES_MIB = (2000, 9000)
 
@@ -42,7 +40,7 @@ class Soak:
             for _ in range(3):
                 self._come_and_go(node)
 
-    def settle(self):
+    def settle(self, timeout=DEADLINE):
         """Returns once every visitor has had its turn and gone, and a new pod of each mode has run."""
         unproven = list(MODES)
         trials = {}
@@ -63,7 +61,7 @@ class Soak:
             assert not unproven and not visitors, {name: pod["status"] for name, pod in visitors.items()}
             return True
 
-        wait_for(settled, "the cluster to settle", timeout=SETTLING_DEADLINE)
+        wait_for(settled, "the cluster to settle", timeout)
 
     def check_nothing_is_harmed_or_left(self):
         before = {name: self.tenants.reports[name]["number"] for name in self.witnesses}
