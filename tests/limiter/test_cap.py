@@ -4,8 +4,11 @@ A busy machine can only make a tenant use less than its cap. So the upper bounds
 lower ones are waited for.
 """
 
+import time
+
 import pytest
 
+from aliquot.core.libraries import LIMITER
 from aliquot.limiter.records import read_usage
 from tests.limiter.tenants import eventually
 
@@ -102,6 +105,26 @@ def test_the_cap_survives_a_device_reset(machine):
     tenant("[cuda.launch(spin, MS) for _ in range(20)]; cuda.call('cuDevicePrimaryCtxReset_v2', 0); start()")
     tenant("keep_busy()")
     holds_at(machine, 25, tenant)
+
+
+def test_the_default_stream_follows_the_current_context(machine_with):
+    machine = machine_with("2xT4")
+    limits = {"CUDA_DEVICE_SM_LIMIT": "75", "GPU_CORE_UTILIZATION_POLICY": "force"}
+    tenant = machine.bare(LD_PRELOAD=str(LIMITER), **limits)
+    tenant(
+        "cards = [(start(gpu), cuda.get('cuCtxGetCurrent'), cuda.allocate(4))[1:] for gpu in (0, 1)]\n"
+        "def clear(gpu, times):\n"
+        "    cuda.call('cuCtxSetCurrent', cards[gpu][0])\n"
+        "    for _ in range(times): cuda.call('cuMemsetD8Async', cards[gpu][1], 0, 4, 0)\n"
+        "clear(0, 2000); clear(1, 2000)"
+    )
+    records = list(machine.state.path.glob("gpus/*/*.usage"))
+    assert len(records) == 2
+    for _ in range(3):
+        time.sleep(0.1)
+        began = time.monotonic()
+        tenant("clear(0, 20); clear(1, 1)")
+        assert max(read_usage(each).seconds_since_launch for each in records) < time.monotonic() - began
 
 
 def test_an_uncapped_tenant_alone_is_not_gated(machine):

@@ -7,7 +7,10 @@
 #define USUAL_LAUNCH (20 * AQ_US)
 /* Work is timed about once in this much variation, so erratic work is timed always and steady work rarely. */
 #define VARIATION_PER_SAMPLE (200 * AQ_US)
+/* Steady work is timed once in this many launches, or in this much of its time where that is rarer: timing
+ * costs the host as much as several launches, and the shortest kernels are the ones that the host holds up. */
 #define RAREST_SAMPLE 512
+#define WORK_PER_SAMPLE (2 * AQ_MS)
 
 static uint64_t any_shape(struct aq_work work) { return aq_key_of((struct aq_work){.what = work.what}); }
 
@@ -47,8 +50,9 @@ int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_tim
 }
 
 void aq_plan_sample(struct aq_costs *costs, struct aq_cost *cost) {
+    int64_t rarest = aq_max(RAREST_SAMPLE, WORK_PER_SAMPLE / cost->mean);
     int64_t interval = aq_min(VARIATION_PER_SAMPLE / (cost->spread / 16 + 1) * (cost->spread <= VARIATION_PER_SAMPLE),
-                              aq_min((int64_t)cost->samples * cost->samples, RAREST_SAMPLE));
+                              aq_min((int64_t)cost->samples * cost->samples, rarest));
     /* At random, so that the samples cannot fall into step with a pattern in the program. */
     cost->until_sample = (uint32_t)(aq_mix(++costs->draws) % (uint64_t)(2 * interval + 1));
 }

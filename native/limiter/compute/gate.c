@@ -57,19 +57,39 @@ static void note_gap(struct aq_gate *gate, int64_t now) {
     gate->pace.launching += aq_max(gap, 0);
 }
 
+/* Only neighbours need the exact time of each launch. */
+static int64_t launch_time(const struct aq_gate *gate) {
+    return gate->has_neighbours ? aq_now() : aq_max(aq_roughly_now(), gate->launched_at);
+}
+
+/* A default stream is the current context's. Asking for that adds 1% to a launch, so it waits until the program
+ * is seen to use a second context. That is one segment later at most. */
+static _Atomic(CUcontext) first_context;
+static atomic_bool several_contexts;
+
+static void note_context(CUcontext context) {
+    CUcontext first = first_context;
+    if (!first && atomic_compare_exchange_strong(&first_context, &first, context)) return;
+    if (first != context && !several_contexts) several_contexts = true;
+}
+
+static CUcontext context_of(const struct recent_lane *known) {
+    CUcontext context = known->context;
+    bool is_default = known->stream == CU_STREAM_LEGACY || known->stream == CU_STREAM_PER_THREAD;
+    if (is_default && several_contexts) aq_cuda.cuCtxGetCurrent(&context);
+    return context;
+}
+
 /* Most launches only add their predicted cost to the open segment, and call the driver for nothing. */
 static bool join_open_segment(CUstream stream, struct aq_work work) {
     const struct recent_lane *known = recent_for(stream);
-    CUcontext current = known->context;
-    if (known->stream != stream) return false;
-    if (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) aq_cuda.cuCtxGetCurrent(&current);
+    if (known->stream != stream || context_of(known) != known->context) return false;
     struct aq_lane *lane = known->lane;
     struct aq_gate *gate = lane->gate;
     aq_lock_eagerly(&gate->lock);
-    int64_t now = gate->has_neighbours ? aq_now() : aq_max(aq_roughly_now(), gate->launched_at);
+    int64_t now = launch_time(gate);
     struct aq_cost *cost = aq_find_cost(&gate->costs, aq_key_of(work));
-    bool joins = current == known->context && serves(lane, known) && fits_open_segment(lane, cost, now) &&
-                 !needs_door(lane, at_most(cost));
+    bool joins = serves(lane, known) && fits_open_segment(lane, cost, now) && !needs_door(lane, at_most(cost));
     if (joins) {
         cost->until_sample--;
         lane->work_since_door += at_most(cost);
@@ -87,6 +107,7 @@ static struct aq_lane *lock_lane(CUstream stream) {
     struct aq_gpu *gpu = aq_stream_executes(stream) ? aq_gpu_of_stream(stream, &context) : NULL;
     *known = (struct recent_lane){0};
     if (!gpu) return NULL;
+    note_context(context);
     struct aq_gate *gate = gpu->gate;
     aq_lock_eagerly(&gate->lock);
     struct aq_lane *lane = gate->on ? aq_find_lane(gate, context, stream, thread_of(stream)) : NULL;
@@ -132,7 +153,9 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     }
 
     bool unknown = !known;
-    bool alone = unknown || !known->until_sample || now - lane->launched_at >= AQ_QUIET_SPELL || cost >= gate->segment_work;
+    /* By the clock that stamped the open segment's launches, or every full segment would seem to end in a rest. */
+    bool rested = (lane->open ? launch_time(gate) : now) - lane->launched_at >= AQ_QUIET_SPELL;
+    bool alone = unknown || !known->until_sample || rested || cost >= gate->segment_work;
     alone &= !slips_in;
     if (known && alone) aq_plan_sample(&gate->costs, known);
     if (known && !alone && known->until_sample) known->until_sample--;

@@ -62,6 +62,23 @@ static void costs_ignore_what_is_not_the_kernels(void) {
     CHECK(cost->until_sample == 0);
 }
 
+static uint32_t longest_wait_for_a_sample(int64_t duration) {
+    struct aq_cost cost = {.mean = duration, .samples = 100};
+    static struct aq_costs costs;
+    uint32_t longest = 0;
+    for (int draw = 0; draw < 1000; draw++) {
+        aq_plan_sample(&costs, &cost);
+        if (cost.until_sample > longest) longest = cost.until_sample;
+    }
+    return longest;
+}
+
+static void only_the_shortest_kernels_are_timed_more_rarely(void) {
+    CHECK(NEAR(longest_wait_for_a_sample(1 * AQ_US), 4000, 100));
+    CHECK(NEAR(longest_wait_for_a_sample(10 * AQ_US), 1024, 30));
+    CHECK(NEAR(longest_wait_for_a_sample(1 * AQ_SECOND), 1024, 30));
+}
+
 static void the_table_agrees_with_an_array(void) {
     static bool present[3000];
     struct aq_table table = {0};
@@ -100,6 +117,7 @@ int main(void) {
     credit_is_bounded_and_covers_a_half_idle_program();
     overlapping_work_is_charged_once_in_any_order();
     costs_ignore_what_is_not_the_kernels();
+    only_the_shortest_kernels_are_timed_more_rarely();
     the_table_agrees_with_an_array();
     the_grant_reader_survives_any_damage();
 }

@@ -162,6 +162,7 @@ class Preemptor:
         books.drop_reservation(uid)
 
         plan = await self._best_plan(waiter, evicted)
+        # Checked only now, since the scheduler may have been approved while the plan was worked out.
         nominated = waiting.get("status", {}).get("nominatedNodeName", "")
         if uid not in self._room.waiters or self._scheduler_makes_room(waiter, nominated):
             return _CHECK_SECONDS
