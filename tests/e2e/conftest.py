@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e import upstream
 from tests.e2e.cluster import Cluster
 from tests.e2e.workloads import Pods
+
+collect_ignore = [] if upstream.FOLDER else ["test_upstream.py"]
 
 
 @pytest.fixture(scope="session")

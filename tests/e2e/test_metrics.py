@@ -1,7 +1,6 @@
 """A real Prometheus scrapes a node with two simulated H100s, one shared and one held whole."""
 
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -10,6 +9,7 @@ import httpx2
 import pytest
 import yaml
 
+from tests.e2e import upstream
 from tests.e2e.cluster import REPO, Cluster
 from tests.e2e.node_programs import fault, holding
 from tests.e2e.waiting import wait_for, wait_until_equal
@@ -19,8 +19,6 @@ from tests.sim.programs import KEEP_BUSY, python
 NODE = "node-1"
 CHART = REPO / "deploy/chart"
 EVERYTHING = [f"--set=metrics.{part}.enabled=true" for part in ("serviceMonitor", "alerts", "dashboard")]
-UPSTREAM_DASHBOARD = os.environ.get("ALIQUOT_DCGM_DASHBOARD")
-"""The path of dcgm-exporter's own dashboard, to run its queries as they stand."""
 UPSTREAM_METRICS = ["DEV_GPU_TEMP", "DEV_POWER_USAGE", "DEV_SM_CLOCK", "DEV_GPU_UTIL", "DEV_FB_USED"]
 
 
@@ -151,8 +149,8 @@ def test_every_dashboard_query_returns_data(query, rendered):
     ours = queries_in(json.loads(rendered["ConfigMap", "aliquot-dashboard"]["data"]["aliquot.json"]))
     names = [*UPSTREAM_METRICS, "PROF_PIPE_TENSOR_ACTIVE"]
     theirs = [f'DCGM_FI_{name}{{instance=~".+", gpu=~"0|1"}}' for name in names]
-    if UPSTREAM_DASHBOARD:
-        theirs += queries_in(json.loads(Path(UPSTREAM_DASHBOARD).read_text()))
+    if upstream.FOLDER:
+        theirs += queries_in(json.loads(upstream.text_of("dcgm-exporter-dashboard.json")))
     assert len(ours) > 10
     wait_until_equal(lambda: [each for each in ours + theirs if not query(each)], [], "data for every query")
 
