@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,8 @@ from aliquot.core.libraries import LIMITER
 from aliquot.limiter.records import read_usage
 from tests.conformance.api import NOT_READY
 from tests.limiter.tenants import eventually
+
+OLDER_LIMITER = os.environ.get("ALIQUOT_TEST_OLDER_LIMITER")
 
 
 def busy(machine, *flag_sets, work="keep_busy()"):
@@ -40,6 +43,25 @@ def divide_as(machine, actors, parts):
 )
 def test_busy_tenants_divide_the_gpu_by_their_percent(machine, flags, parts):
     divide_as(machine, busy(machine, *flags), parts)
+
+
+@pytest.mark.skipif(not OLDER_LIMITER, reason="set ALIQUOT_TEST_OLDER_LIMITER to an older libaliquot.so")
+@pytest.mark.parametrize("older_percent", [25, 75])
+def test_an_older_limiter_takes_turns_with_this_one(machine, older_percent):
+    assert Path(OLDER_LIMITER).read_bytes() != LIMITER.read_bytes()
+    percents = [older_percent, 100 - older_percent]
+    actors = [
+        machine.bare(
+            LD_PRELOAD=library, CUDA_DEVICE_SM_LIMIT=str(percent), CUDA_DEVICE_MEMORY_SHARED_CACHE=library
+        ).started()
+        for library, percent in zip((OLDER_LIMITER, str(LIMITER)), percents, strict=True)
+    ]
+    for actor in actors:
+        actor("keep_busy()")
+    divide_as(machine, actors, percents)
+    # Neither is capped, so only the turns can have divided the card.
+    records = machine.state.path.glob("gpus/*/*.usage")
+    assert [read_usage(each).share.burst for each in records] == [True, True]
 
 
 def keeps_a_little(machine, actor):
