@@ -72,4 +72,5 @@ SPARING_OUR_PROCESSES = {
     "GPU drops off": gpu_drops_off,
     "state folder fills": state_folder_fills,
 }
+RESTARTING_THE_API_SERVER = {"API server killed", "watches expire"}
 FAULTS = {"agent killed": killed("agent"), "controller killed": killed("controller"), **SPARING_OUR_PROCESSES}
