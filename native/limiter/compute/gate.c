@@ -63,7 +63,8 @@ static int64_t launch_time(const struct aq_gate *gate) {
 }
 
 /* A default stream is the current context's. Asking for that adds 1% to a launch, so it waits until the program
- * is seen to use a second context. That is one segment later at most. */
+ * is seen to use a second one: at its first wait there, or launch that cannot join. Until then, short work that
+ * the first context has also run is charged to the first. */
 static _Atomic(CUcontext) first_context;
 static atomic_bool several_contexts;
 
