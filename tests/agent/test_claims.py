@@ -264,17 +264,42 @@ async def test_files_that_a_restarting_container_needs_are_put_back(node):
         assert set((node.root / folder).rglob("*")) == before
 
 
-@pytest.mark.parametrize("text", ["", '{"version": 1, "claims": [{"uid"', '{"version": 1, "claims": 7}'])
+@pytest.mark.parametrize(
+    "text", [None, "", '{"version": 1, "claims": [{"uid"', '{"version": 1, "claims": 7}']
+)
 async def test_a_damaged_checkpoint_is_rebuilt_from_the_running_pods(node, text):
     node.place("job", result(memory="6000Mi"), running=True)
     await node.prepare("job")
     path = node.root / PATH[1:]
     sound, files = path.read_text(), node.files()
-    path.write_text(text)
+    path.unlink() if text is None else path.write_text(text)
     node.restart()
     assert node.files() == files
     await node.settle()
     assert (path.read_text(), node.files()) == (sound, files)
+
+
+@pytest.mark.parametrize(
+    "steps", ["restart unprepare", "unprepare restart", "damage restart unprepare", "unprepare refetch"]
+)
+async def test_a_stale_pod_status_does_not_book_a_claim_that_was_given_back(node, steps):
+    """While the API server is away, the kubelet can give a claim back but not report that its pod ended."""
+    node.place("job", result(memory="6000Mi"), running=True)
+    await node.prepare("job")
+    actions = {
+        "restart": node.restart,
+        "unprepare": lambda: node.claims.unprepare("uid-job"),
+        "damage": lambda: (node.root / PATH[1:]).write_text(""),
+        "refetch": lambda: node.claims._ask_for("team/job"),
+    }
+    for step in steps.split():
+        actions[step]()
+    await node.settle()
+    del node.pods["job"]
+    node.look()
+    assert node.files() == []
+    node.place("next", result(memory="6000Mi"))
+    assert await node.prepare("next")
 
 
 async def test_a_newer_checkpoint_is_refused_and_left_as_it_is(node):

@@ -32,9 +32,12 @@ class Checkpoint:
         self.claims: dict[str, ClaimGrant] = {}
         """By UID. Always what the file says."""
         self.refusal: NewerFormat | None = None
+        self.lost = True
+        """Whether it was missing or damaged, and has yet to be rebuilt."""
         self._path = host / PATH
         try:
             self.claims = {claim.uid: claim for claim in read_checkpoint(self._path.read_bytes())}
+            self.lost = False
         except FileNotFoundError:
             pass
         except NewerFormat as error:

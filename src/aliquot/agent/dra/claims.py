@@ -65,6 +65,7 @@ class Claims:
         self._cards: dict[str, Card] = {}
         self._laid_out: set[str] = set()
         self._orphaned_at: dict[str, float] = {}
+        self._given_back_while_lost: set[str] = set()
         self._ready: tuple[float, DeviceFiles] = (-_READY_SECONDS, {})
         self._followed = asyncio.Event()
 
@@ -108,7 +109,9 @@ class Claims:
         self._cards = {card.gpu.uuid: card for card in cards}
         if not self.checkpoint.refusal:
             with suppress(AliquotError):
-                self._mend_checkpoint()
+                if self.checkpoint.lost:
+                    self._rebuild_checkpoint()
+                self._drop_orphans()
             self._mend_files()
         self._followed.set()
         self._followed = asyncio.Event()
@@ -130,6 +133,8 @@ class Claims:
 
     def unprepare(self, uid: str) -> None:
         self.checkpoint.remove(uid)
+        if self.checkpoint.lost:
+            self._given_back_while_lost.add(uid)
         # Its next allocation may be another, so nothing of this one is kept.
         self._fetched = {key: claim for key, claim in self._fetched.items() if claim.uid != uid}
         self._coming = {key: grant for key, grant in self._coming.items() if grant.uid != uid}
@@ -194,11 +199,19 @@ class Claims:
                 self._tenants.write(tenant.id, tenant.grant, self._device_files(), limited=True)
                 self._laid_out.add(tenant.id)
 
-    def _mend_checkpoint(self) -> None:
+    @property
+    def _knows_all(self) -> bool:
+        return not self._awaited and bool(self._cards)
+
+    def _rebuild_checkpoint(self) -> None:
+        """Never for a sound one: a pod's status can say that it runs after its claim was given back."""
         running = {holder.claim for holder in self._holders if holder.running}
         for grant in self._coming.values():
-            if running.intersection(grant.tenants):
+            if running.intersection(grant.tenants) and grant.uid not in self._given_back_while_lost:
                 self.checkpoint.add(grant)
+        self.checkpoint.lost = not self._knows_all
+
+    def _drop_orphans(self) -> None:
         now = time.monotonic()
         orphans = (uid for uid, grant in self.checkpoint.claims.items() if not self._users_of(grant))
         self._orphaned_at = {uid: self._orphaned_at.get(uid, now) for uid in orphans}
@@ -211,8 +224,7 @@ class Claims:
         """The kubelet says nothing before a container restarts, so what it needs has to be there always."""
         wanted = {tenant.id for grant in self._grants() for tenant in grant.tenants}
         # Until all is known, files of no known claim may be a running container's.
-        certain = not self._awaited and bool(self._cards)
-        self._laid_out &= self._tenants.sweep_claims(wanted if certain else None)
+        self._laid_out &= self._tenants.sweep_claims(wanted if self._knows_all else None)
         for grant in self._grants():
             with suppress(AliquotError):  # `prepare` meets it again, and tells the kubelet
                 self._lay_out(grant)
