@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,8 @@ def test_from_a_pod_heavy_programs_leave_its_cgroup(root, monkeypatch, systemd):
     ],
 )
 def test_each_example_has_a_plan_for_the_system_that_it_names(root, name, system, change):
+    if system == "ID=rhel" and not shutil.which("rpm"):
+        pytest.skip("only rpm knows where its database would be; .ci/run installs it")
     files = {"/etc/os-release": system, "/proc/sys/kernel/osrelease": "5.14.0-503.40.1.el9_5.x86_64"}
     lay_out(root, files | {"/etc/default/grub": "", "/etc/containerd/config.toml": "version = 2\n"})
     plan = aliquot("host", "plan", EXAMPLES / name, "--root", root)
