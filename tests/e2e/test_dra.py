@@ -16,7 +16,7 @@ from tests.e2e.dra import CLAIM_TEMPLATES, add_claim, by_claims, create_with_cla
 from tests.e2e.examples import Example
 from tests.e2e.node_programs import DESCRIBE, describe, described, gpus, holding
 from tests.e2e.waiting import wait_for, wait_until_equal
-from tests.e2e.workloads import container
+from tests.e2e.workloads import GATE
 
 NODE = "node-1"
 LIST = ("sh", "-c", "nvidia-smi -L && exec sleep infinity")
@@ -177,9 +177,8 @@ class TestOnTheRoute:
 
     def test_nothing_leaks_when_agent_and_kubelet_die_between_prepare_and_start(self, cluster, pods):
         # The kubelet has a pod's claims prepared before its first init container runs.
-        gate = container("gate", ("sh", "-c", "until [ -e /tmp/go ]; do sleep 0.1; done"), limits=None)
         for name in ("starts", "never"):
-            create_with_claim(pods, name, DESCRIBE, NODE, {"initContainers": [gate]}, memory="2Gi")
+            create_with_claim(pods, name, DESCRIBE, NODE, {"initContainers": [GATE]}, memory="2Gi")
         for name in ("starts", "never"):
             wait_for(
                 lambda name=name: not pods.exec(name, "true", container="gate"), f"{name} to be prepared"
@@ -197,7 +196,7 @@ class TestOnTheRoute:
             return now and now[0]["metadata"]["uid"] != before["metadata"]["uid"]
 
         wait_for(slice_is_back, "the slice to be put back")
-        wait_for(lambda: not pods.exec("starts", "touch", "/tmp/go", container="gate"), "the kubelet")
+        pods.open_gate("starts")
         pods.delete("never")
         assert described(pods.output("starts"))["total"] == 2048
         wait_until_equal(lambda: claims_files(cluster), [], "the node to forget both claims")

@@ -20,7 +20,7 @@ from tests.e2e.dra import create_with_claim, listed
 from tests.e2e.examples import Example
 from tests.e2e.node_programs import DESCRIBE, described, event, fault
 from tests.e2e.waiting import wait_for, wait_until_equal
-from tests.e2e.workloads import VECTOR_ADD, container
+from tests.e2e.workloads import GATE, VECTOR_ADD, container
 
 NAMESPACE = "nvidia-gpu-operator"
 NODE = "node-1"
@@ -249,13 +249,12 @@ def test_a_pod_that_a_restarted_kubelet_fails_for_its_init_container_is_explaine
 
 def test_a_container_waits_for_the_driver_and_does_not_start_without_it(cluster, pods):
     switch = "nvidia.com/gpu.deploy.operands"
-    gate = container("gate", ["sh", "-c", "until [ -e /tmp/open ]; do sleep 0.2; done"], None)
-    pods.create("patient", VECTOR_ADD, initContainers=[gate])
+    pods.create("patient", VECTOR_ADD, initContainers=[GATE])
     wait_for(lambda: "running" in str(pods.get("patient")["status"].get("initContainerStatuses")), "the gate")
     cluster.label(NODE, {switch: "false"})
     try:
         cluster.wait_offering(NODE, 0)
-        pods.exec("patient", "touch", "/tmp/open", container="gate", check=False)
+        pods.open_gate("patient")
         event(cluster, "patient", "Failed", "the node's GPUs are not ready")
         assert read_condition(cluster.get(NODES, NODE))["status"] == "False"
     finally:

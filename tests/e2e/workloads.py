@@ -31,6 +31,10 @@ def container(name="main", command=SLEEP, limits=ONE_GPU, image=IMAGE, **fields)
     return {**basics, "resources": resources, **fields}
 
 
+GATE = container("gate", ("sh", "-c", "until [ -e /tmp/open ]; do sleep 0.1; done"), limits=None)
+"""An init container that holds its pod back until `Pods.open_gate`."""
+
+
 class Pods:
     """Pods in a namespace of their own. As a context manager, it ends once they are all gone."""
 
@@ -99,6 +103,15 @@ class Pods:
         return self.cluster.kubectl(
             "exec", "--namespace", self.namespace, name, *which, "--", *command, **options
         )
+
+    def open_gate(self, name):
+        def opened():
+            # The container's end can kill the command that caused it, so its status says nothing.
+            self.exec(name, "touch", "/tmp/open", container=GATE["name"], check=False)
+            states = [each["state"] for each in self.get(name)["status"].get("initContainerStatuses", ())]
+            return any(state.get("terminated", {}).get("exitCode") == 0 for state in states)
+
+        wait_for(opened, f"the gate of {name} to open")
 
     def delete(self, *names):
         """Waits until the pods are gone. With a grace period of 0 they would vanish while still running."""
