@@ -12,12 +12,15 @@ from tests.e2e.workloads import Pods
 
 RESTARTS = 6
 PAUSE_SECONDS = 20
+# After repeated restarts of the API server, Kubernetes' own programs can back off for over two minutes.
+BACK_OFF_DEADLINE = 300
 
 
-def seconds_to_run(pods, name):
+def seconds_to_run(pods, name, **spec):
+    """For a pod that asks for no GPU."""
     started = time.monotonic()
-    pods.create(name, ["true"], limits=None)
-    wait_for(lambda: pods.get(name)["status"]["phase"] == "Succeeded", name, timeout=300)
+    pods.create(name, ["true"], limits=None, **spec)
+    wait_for(lambda: pods.get(name)["status"]["phase"] != "Pending", name, BACK_OFF_DEADLINE)
     return round(time.monotonic() - started, 1)
 
 

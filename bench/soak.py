@@ -13,39 +13,59 @@ import re
 import statistics
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
+from aliquot.sim.state import STATE_PATH
+from bench.api_restarts import BACK_OFF_DEADLINE, seconds_to_run
 from tests.e2e.soak.faults import FAULTS, RESTARTING_THE_API_SERVER, SPARING_OUR_PROCESSES
 from tests.e2e.soak.modes import mixed_cluster
 from tests.e2e.soak.run import Soak
 from tests.e2e.workloads import Pods
 
-# After repeated restarts of the API server, Kubernetes' own programs can back off for two minutes.
-SETTLING_DEADLINE = 300
+# The simulated driver keeps in this shared file what a real one keeps in the kernel.
+DRIVER_PAGES = re.compile(rf"/{STATE_PATH}\n.*?^Rss:\s*(\d+)", re.DOTALL | re.MULTILINE)
 
 
 def footprint(cluster, component, node=""):
     """Over all of the container's processes. The first one tells its lives apart."""
     node, processes = cluster.process_ids(component, node)
-    kib = descriptors = 0
+    kib = driver_kib = descriptors = 0
     for process in processes:  # a probe may have ended meanwhile
-        status = cluster.on(node, "cat", f"/proc/{process}/status", check=False).stdout
-        kib += sum(map(int, re.findall(r"VmRSS:\s*(\d+)", status)))
+        mappings = cluster.on(node, "cat", f"/proc/{process}/smaps", check=False).stdout
+        kib += sum(map(int, re.findall(r"(?m)^Rss:\s*(\d+)", mappings)))
+        driver_kib += sum(map(int, DRIVER_PAGES.findall(mappings)))
         descriptors += len(cluster.on(node, "ls", f"/proc/{process}/fd", check=False).stdout.split())
-    return min(processes, key=int), (round(kib / 1024, 1), descriptors)
+    sample = {
+        "RSS MiB": round(kib / 1024, 1),
+        "of it the simulated driver's": round(driver_kib / 1024, 1),
+        "descriptors": descriptors,
+    }
+    return min(processes, key=int), sample
+
+
+def seconds_to_settle(soak, plain):
+    """And beside it, how long the slowest kubelet takes over a pod that needs no GPU and no scheduler."""
+    healed = time.monotonic()
+    with ThreadPoolExecutor() as threads:
+        kubelets = [threads.submit(seconds_to_run, plain, node, nodeName=node) for node in soak.cluster.gpus]
+        soak.settle(BACK_OFF_DEADLINE)
+        settled = round(time.monotonic() - healed, 1)
+    plain.clear()
+    return settled, max(kubelet.result() for kubelet in kubelets)
 
 
 def measure(minutes, seed, api_rest):
     settling, lives = defaultdict(list), defaultdict(list)
     restarts = {"rest, seconds": api_rest, "made": 0, "skipped": 0}
     with mixed_cluster() as cluster:
-        soak = Soak(Pods(cluster), seed)
+        soak, plain = Soak(Pods(cluster), seed), Pods(cluster)
         ours = [("controller", ""), *(("agent", node) for node in cluster.gpus)]
         started = rested_at = time.monotonic()
 
         def settle(after):
-            healed = time.monotonic()
-            soak.settle(SETTLING_DEADLINE)
-            settling[after].append(round(time.monotonic() - healed, 1))
+            seconds = seconds_to_settle(soak, plain)
+            print("  settled in {} s, a plain pod ran in {} s".format(*seconds), flush=True)
+            settling[after].append(seconds)
             soak.check_nothing_is_harmed_or_left()
             for component, node in ours:
                 process, sample = footprint(cluster, component, node)
@@ -74,12 +94,14 @@ def measure(minutes, seed, api_rest):
         "minutes": round((time.monotonic() - started) / 60, 1),
         "pods": {"asked for": len(soak.tenants.asked), "seen running": len(soak.tenants.reports)},
         "restarts of the API server": restarts,
-        "seconds to settle": {"median": statistics.median(itertools.chain(*settling.values())), **settling},
+        "median seconds to settle": statistics.median(
+            each for each, _ in itertools.chain(*settling.values())
+        ),
+        "seconds to settle, and for a plain pod to run": settling,
         "longest-lived processes": {
             name: {
                 "minutes": round((samples[-1][0] - samples[0][0]) / 60, 1),
-                "RSS MiB": [rss for _, (rss, _) in samples],
-                "descriptors": [descriptors for _, (_, descriptors) in samples],
+                **{figure: [sample[figure] for _, sample in samples] for figure in samples[0][1]},
             }
             for (name, _), samples in longest
         },
