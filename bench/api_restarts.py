@@ -16,10 +16,10 @@ PAUSE_SECONDS = 20
 BACK_OFF_DEADLINE = 300
 
 
-def seconds_to_run(pods, name, **spec):
+def seconds_to_run(pods, name, node=None):
     """For a pod that asks for no GPU."""
     started = time.monotonic()
-    pods.create(name, ["true"], limits=None, **spec)
+    pods.create(name, ["true"], limits=None, node=node)
     wait_for(lambda: pods.get(name)["status"]["phase"] != "Pending", name, BACK_OFF_DEADLINE)
     return round(time.monotonic() - started, 1)
 

@@ -44,14 +44,14 @@ def footprint(cluster, component, node=""):
 
 
 def seconds_to_settle(soak, plain):
-    """And beside it, how long the slowest kubelet takes over a pod that needs no GPU and no scheduler."""
+    """And beside it, how long Kubernetes takes to run a pod without a GPU on every node."""
     healed = time.monotonic()
     with ThreadPoolExecutor() as threads:
-        kubelets = [threads.submit(seconds_to_run, plain, node, nodeName=node) for node in soak.cluster.gpus]
+        controls = [threads.submit(seconds_to_run, plain, node, node) for node in soak.cluster.gpus]
         soak.settle(BACK_OFF_DEADLINE)
         settled = round(time.monotonic() - healed, 1)
     plain.clear()
-    return settled, max(kubelet.result() for kubelet in kubelets)
+    return settled, max(control.result() for control in controls)
 
 
 def measure(minutes, seed, api_rest):
