@@ -17,9 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aliquot.sim.state import STATE_PATH
 from bench.api_restarts import BACK_OFF_DEADLINE, seconds_to_run
+from tests.e2e.dra import CLAIM_TEMPLATES
 from tests.e2e.soak.faults import FAULTS, RESTARTING_THE_API_SERVER, SPARING_OUR_PROCESSES
-from tests.e2e.soak.modes import mixed_cluster
+from tests.e2e.soak.modes import by_claim, mixed_cluster
 from tests.e2e.soak.run import Soak
+from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import Pods
 
 # The simulated driver keeps in this shared file what a real one keeps in the kernel.
@@ -43,15 +45,25 @@ def footprint(cluster, component, node=""):
     return min(processes, key=int), sample
 
 
+def seconds_to_make_claim(pods, name):
+    """From a new template, which is kube-controller-manager's work. The pod is never scheduled."""
+    started = time.monotonic()
+    pods.create(name, schedulingGates=[{"name": "example.com/never"}], **by_claim(pods, name, 1000))
+    wait_for(lambda: pods.get(name)["status"].get("resourceClaimStatuses"), name, BACK_OFF_DEADLINE)
+    pods.cluster.delete(CLAIM_TEMPLATES, name, pods.namespace)
+    return round(time.monotonic() - started, 1)
+
+
 def seconds_to_settle(soak, plain):
-    """And beside it, how long Kubernetes takes to run a pod without a GPU on every node."""
+    """And beside it Kubernetes' own: to run a pod without a GPU on every node, and to make a claim."""
     healed = time.monotonic()
     with ThreadPoolExecutor() as threads:
-        controls = [threads.submit(seconds_to_run, plain, node, node) for node in soak.cluster.gpus]
+        claim = threads.submit(seconds_to_make_claim, plain, f"claim-{len(soak.tenants.asked)}")
+        runs = [threads.submit(seconds_to_run, plain, node, node) for node in soak.cluster.gpus]
         soak.settle(BACK_OFF_DEADLINE)
         settled = round(time.monotonic() - healed, 1)
     plain.clear()
-    return settled, max(control.result() for control in controls)
+    return settled, max(run.result() for run in runs), claim.result()
 
 
 def measure(minutes, seed, api_rest):
@@ -64,7 +76,7 @@ def measure(minutes, seed, api_rest):
 
         def settle(after):
             seconds = seconds_to_settle(soak, plain)
-            print("  settled in {} s, a plain pod ran in {} s".format(*seconds), flush=True)
+            print("  settled in {} s; plain pods took {} s, a claim {} s".format(*seconds), flush=True)
             settling[after].append(seconds)
             soak.check_nothing_is_harmed_or_left()
             for component, node in ours:
@@ -95,9 +107,9 @@ def measure(minutes, seed, api_rest):
         "pods": {"asked for": len(soak.tenants.asked), "seen running": len(soak.tenants.reports)},
         "restarts of the API server": restarts,
         "median seconds to settle": statistics.median(
-            each for each, _ in itertools.chain(*settling.values())
+            each for each, *_ in itertools.chain(*settling.values())
         ),
-        "seconds to settle, and for a plain pod to run": settling,
+        "seconds to settle, to run plain pods and to make a claim": settling,
         "longest-lived processes": {
             name: {
                 "minutes": round((samples[-1][0] - samples[0][0]) / 60, 1),
