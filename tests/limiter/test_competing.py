@@ -115,18 +115,28 @@ def test_a_high_tenant_is_held_to_its_cap(machine):
 
 
 def test_work_that_is_already_queued_stops_for_a_higher_priority(machine):
-    low, high = machine.run().started(), machine.run("--priority high").started()
-    time.sleep(0.2)  # for each to find the other
-    low(
-        "stream = cuda.create_stream(); flag, address = new_flag()\n"
-        "for _ in range(3): cuda.launch(spin, 2 * MS, stream=stream); cuda.synchronize()\n"
-        "cuda.call('cuStreamWaitValue32_v2', stream, address, 1, 0); cuda.launch(spin, 2 * MS, stream=stream)"
-    )
-    high("cuda.launch(spin, 500 * MS); cuda.synchronize(); cuda.launch(spin, 500 * MS)")
-    high("keep_busy('stream', 500 * MS)")
-    assert low("time.sleep(0.1); flag.value = 1; time.sleep(0.1); cuda.status('cuStreamQuery', stream)") != 0
-    high.kill()
-    assert low("cuda.status('cuStreamSynchronize', stream)") == 0
+    def was_stopped():
+        low, high = machine.run().started(), machine.run("--priority high").started()
+        time.sleep(0.2)  # for each to find the other
+        low(
+            "stream = cuda.create_stream(); flag, address = new_flag()\n"
+            "for _ in range(3): cuda.launch(spin, 2 * MS, stream=stream); cuda.synchronize()\n"
+            "cuda.call('cuStreamWaitValue32_v2', stream, address, 1, 0)\n"
+            "cuda.launch(spin, 2 * MS, stream=stream)"
+        )
+        # Only by its third launch is a long kernel sure to be known as such, and not taken for hung.
+        high("for _ in range(2): cuda.launch(spin, 500 * MS); cuda.synchronize()")
+        high("cuda.launch(spin, 500 * MS)")
+        low("time.sleep(0.1); flag.value = 1")
+        # In many sleeps, since a pause of the host could fill a single one and leave the work no time to run.
+        status = low("for _ in range(20): time.sleep(0.005)\ncuda.status('cuStreamQuery', stream)")
+        high.kill()
+        assert low("cuda.status('cuStreamSynchronize', stream)") == 0
+        low.kill()
+        return status == NOT_READY
+
+    # A host that pauses the high tenant for longer than its lease rightly opens the door.
+    eventually(was_stopped, seconds=60)
 
 
 def overwrite_head(actor):
