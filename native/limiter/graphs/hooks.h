@@ -15,9 +15,10 @@ void aq_drop_copies(struct aq_gpu *gpu);
 void aq_graphs_lose_contexts(struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcontext), CUcontext ended);
 
 /* loans.c */
-CUresult aq_note_captured(CUresult status, const CUgraph *graph);
-/* Before the program changes any graph, and before it has the driver copy this one. */
+CUresult aq_note_new_graph(CUresult status, const CUgraph *graph);
+/* Before the program changes any graph, before it changes this one and no other, and before the driver copies this one. */
 void aq_end_loans(void);
+void aq_end_loans_to_change(CUgraph graph);
 void aq_end_loan(CUgraph graph);
 /* True if the graph that the program is destroying has become ours. */
 bool aq_take_over(CUgraph graph);

@@ -1,24 +1,25 @@
-/* Most programs capture a graph, instantiate it and destroy it, and a clone would add much to that time. So
- * such a graph is only borrowed, and taken over when the program destroys it. It is cloned only if we need
- * it before then, or if the program is about to change a graph: we do not find out which. */
+/* Most programs make a graph, instantiate it and destroy it, and a clone would add over a quarter to that time.
+ * So such a graph is only borrowed, and taken over when the program destroys it. It is cloned only if we need
+ * it before then, or if the program is about to change any graph but its newest: we do not find out which. */
 #include "process.h"
 #include "shadow.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held while we clone, so that changes wait for that */
 static struct aq_table loans;                            /* by graph; `owner` is the shadow */
 static atomic_bool any_loans;
-/* Any other graph may be part of a capture or of another graph, and so change or end without a call on it. */
-static _Atomic(CUgraph) last_captured;
+/* Made last, and not on loan. Any other may be part of a capture or of another graph, and so change or end
+ * without a call on it. */
+static _Atomic(CUgraph) newest;
 
-CUresult aq_note_captured(CUresult status, const CUgraph *graph) {
-    if (status == CUDA_SUCCESS && graph) last_captured = *graph;
+CUresult aq_note_new_graph(CUresult status, const CUgraph *graph) {
+    if (status == CUDA_SUCCESS && graph) newest = *graph;
     return status;
 }
 
-static bool is_last_captured(CUgraph graph) { return atomic_compare_exchange_strong(&last_captured, &graph, NULL); }
+static bool take_if_newest(CUgraph graph) { return atomic_compare_exchange_strong(&newest, &graph, NULL); }
 
 bool aq_borrow(struct aq_shadow *shadow, CUgraph graph) {
-    if (!is_last_captured(graph)) return false;
+    if (!take_if_newest(graph)) return false;
     pthread_mutex_lock(&lock);
     struct aq_entry *entry = aq_table_add(&loans, (uintptr_t)graph);
     if (entry) {
@@ -59,17 +60,21 @@ static bool end_loan_of(CUgraph graph, enum ending ending) {
 void aq_end_loan(CUgraph graph) { end_loan_of(graph, CLONE); }
 
 bool aq_take_over(CUgraph graph) {
-    is_last_captured(graph);
+    take_if_newest(graph);
     return end_loan_of(graph, TAKE_OVER);
 }
 
 void aq_end_loans(void) {
-    if (last_captured) last_captured = NULL;
+    if (newest) newest = NULL;
     if (!any_loans || !aq_limiting()) return;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; loans.count; i = (i + 1) % loans.capacity)
         if (loans.entries[i].key) end(&loans.entries[i], CLONE);
     pthread_mutex_unlock(&lock);
+}
+
+void aq_end_loans_to_change(CUgraph graph) {
+    if (!graph || graph != newest) aq_end_loans();
 }
 
 void aq_settle_loan(struct aq_shadow *shadow, bool wanted) {

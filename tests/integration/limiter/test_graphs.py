@@ -81,21 +81,24 @@ def test_the_programs_graph_is_left_as_it_was_and_later_changes_to_it_do_not_run
     assert (lower.launch(), lower.ask(shape)) == (([1], True), before)
 
 
-def test_a_captured_graph_gets_doors_whatever_the_program_does_with_it_afterwards(lower):
+@pytest.mark.parametrize("made", ["captured", "marking"])
+def test_a_new_graph_gets_doors_whatever_the_program_does_with_it_afterwards(lower, made):
     fates = {
         "pass": [1],
-        "cuda.call('cuGraphDestroy', graph); captured(2)": [1],
+        "cuda.call('cuGraphDestroy', graph); make(mark=2)": [1],
+        "make(mark=2); graphs.add(graph, 'memset', 2, [node])": [1],
+        "graphs.add(graphs.clone(graph), 'memset', 2); cuda.call('cuGraphDestroy', graph)": [1],
         "graphs.change(node, 'kernel', 2)": [1],
         "graphs.add(graph, 'memset', 2, [node]); cuda.call('cuGraphDestroy', graph)": [1],
         "other = instantiate(graph); cuda.call('cuGraphExecDestroy', it); it = other": [1],
         "graphs.change_in(it, node, 'kernel', 2); cuda.call('cuGraphDestroy', graph)": [2],
-        "cuda.call('cuGraphDestroy', graph); graphs.update(it, captured(2)[0])": [2],
+        "cuda.call('cuGraphDestroy', graph); graphs.update(it, make(mark=2)[0])": [2],
         "graphs.change(node, 'kernel', 2); graphs.update(it, graph)": [2],
     }
-    lower.ask("it = instantiate(marking()[0])")
+    lower.ask(f"it = instantiate(marking()[0]); make = {made}")
     lower.get_doors()
     for fate, marks in fates.items():
-        assert lower.ask(f"graph, node = captured(); it = instantiate(graph); {fate}; run(it)") == marks, fate
+        assert lower.ask(f"graph, node = make(); it = instantiate(graph); {fate}; run(it)") == marks, fate
         eventually(lambda: lower.launch()[1])
         assert lower.launch() == (marks, True), fate
 
@@ -320,7 +323,6 @@ def test_every_function_that_can_change_a_graph_is_hooked():
     taking_one = set(re.findall(r"CUDAAPI (cu\w+)\([^)]*CUgraph(?:Exec|Node)? ", header))
     exported = set(re.findall(r"cu\w+", subprocess.check_output(["nm", "-D", LIMITER], text=True)))
     assert {name for name in taking_one - exported if "Get" not in name} == {
-        "cuGraphCreate",
         "cuGraphDebugDotPrint",
         "cuGraphNodeFindInClone",
         *(f"cuStreamUpdateCaptureDependencies{suffix}" for suffix in ("", "_ptsz", "_v2")),
