@@ -15,14 +15,14 @@ from pathlib import Path
 from bench.limiter.card import Card
 from bench.limiter.systems import MPS, SCRATCH, Aliquot, Bare
 from bench.serving import overlap, report
-from bench.serving.cases import BOOKED, SERVERS, TRAINERS, Instantiation, Priority, SmallServers
+from bench.serving.cases import BOOKED, SERVERS, TRAINERS, Instantiation, Priority, SmallServers, TrainerCost
 
 SYSTEMS = {"none": Bare(), "aliquot": Aliquot(), "mps": MPS()}
 PAIRS = [f"{server}:{trainer}{share}" for server in SERVERS for share in ("", BOOKED) for trainer in TRAINERS]
-CASES = [*PAIRS, "small", "instantiation", *overlap.CASES]
+CASES = [*PAIRS, "cost", "small", "instantiation", *overlap.CASES]
 USUAL = [
     *(f"chat:{trainer}" for trainer in ("graph", "llama", "jax", f"graph{BOOKED}", f"llama{BOOKED}")),
-    *("transformers:graph", "small", "instantiation"),
+    *("transformers:graph", "cost", "small", "instantiation"),
     *overlap.CASES,
 ]
 
@@ -35,6 +35,8 @@ def start(names, systems):
             plain = dict.fromkeys(name.removesuffix(BOOKED) for name in trainers)
             yield server, Priority(SYSTEMS["none"], server, plain, only_alone="none" not in systems)
             yield from ((server, Priority(SYSTEMS[system], server, trainers)) for system in compared)
+    if "cost" in names:
+        yield "cost", TrainerCost(SYSTEMS["aliquot"])
     if "small" in names:
         yield from (("small", SmallServers(SYSTEMS[system])) for system in ("none", *compared))
     if "instantiation" in names:

@@ -92,28 +92,46 @@ class Priority:
 
     def run(self, seconds):
         results, is_bare, is_ours = {}, type(self.system) is Bare, isinstance(self.system, Aliquot)
-
-        def rate(trainer):
-            return trainer.ask(train=window(0.4, seconds / 2.5))["rate"]
-
         for index, (name, trainer) in enumerate(self.trainers.items()):
             with trainer:
                 figures = results[name] = {}
-                # Once loaded the server stays on the card, so only the first trainer is ever alone.
+                # Under Aliquot the first trainer makes its graphs before the server comes.
                 load(trainer, *([] if index or is_ours else [self.server]))
                 if is_ours and not index:
-                    figures["alone"] = rate(trainer)
                     load(self.server)
                 if is_bare and not index:
                     self.server.serve(window(0.3, seconds))
                     results["alone"] = _latencies(self.server.receive())
-                if (is_bare or is_ours) and not name.endswith(BOOKED):
-                    figures["alone" if is_bare else "beside_idle"] = rate(trainer)
+                if is_bare:
+                    figures["alone"] = trainer.ask(train=window(0.4, seconds / 2.5))["rate"]
                 if not self.only_alone:
                     figures |= self._beside(trainer, seconds)
                 if name == "graph" and (is_bare or is_ours):
                     figures |= self._digest(trainer)
         return results
+
+
+class TrainerCost:
+    """A graph trainer's steps a second. The three take turns, so that drift in the card hits all alike."""
+
+    def __init__(self, system):
+        card, trainer = new_card(), TRAINERS["graph"]
+        self.system = system
+        self.trainers = {
+            Bare.name: Tenant(Bare(), trainer),
+            "alone": Tenant(system, trainer),
+            "beside an idle higher tenant": Tenant(system, trainer, card),
+        }
+        self.tenants = [*self.trainers.values(), Tenant(system, "small_server", card, high=True)]
+
+    def run(self, seconds):
+        load(*self.tenants)
+        rates = {name: [] for name in self.trainers}
+        for trainer in self.trainers.values():
+            trainer.ask(train=window(0, 0.5))
+        for name in [*rates, *reversed(rates)] * 2:
+            rates[name].append(self.trainers[name].ask(train=window(0.1, seconds / 5))["rate"])
+        return rates
 
 
 class SmallServers:

@@ -1,10 +1,11 @@
 """What instantiating many graphs takes, with no framework in the way."""
 
 import time
-from ctypes import byref, c_uint64
+from ctypes import addressof, byref, c_uint64
 
 from aliquot.gpu.cuda import CUDA, kernel_parameters
 from aliquot.gpu.kernels import PTX
+from tests.integration.conformance.graphs import KernelNode
 
 GRAPHS = 500
 
@@ -14,7 +15,8 @@ def instantiation(sizes=(30, 300)):
     cuda, results = CUDA(), {}
     cuda.open_context()
     spin, stream = cuda.function(cuda.load_module(PTX), "spin"), cuda.create_stream()
-    launch = (spin, 1, 1, 1, 1, 1, 1, 0, stream, kernel_parameters([0]), None)
+    shape, values = (1, 1, 1, 1, 1, 1, 0), kernel_parameters([0])
+    launch, node = (spin, *shape, stream, values, None), KernelNode(spin, shape, addressof(values))
 
     def capture(size):
         cuda.call("cuStreamBeginCapture_v2", stream, 0)
@@ -22,6 +24,12 @@ def instantiation(sizes=(30, 300)):
             cuda.call("cuLaunchKernel", *launch)
         cuda.call("cuStreamEndCapture", stream, byref(graph := c_uint64()))
         return graph.value
+
+    def build(size):
+        graph, last = cuda.get("cuGraphCreate", 0), c_uint64()
+        for index in range(size):
+            last.value = cuda.get("cuGraphAddKernelNode_v2", graph, byref(last), min(index, 1), byref(node))
+        return graph
 
     def instantiate(graph):
         began = time.monotonic()
@@ -31,10 +39,6 @@ def instantiation(sizes=(30, 300)):
 
     instantiate(capture(1))
     for size in sizes:
-        results[f"{size} kernels, captured"] = sum(instantiate(capture(size)) for _ in range(GRAPHS))
-        # To the limiter, a clone is like a graph that was built node by node.
-        model = capture(size)
-        results[f"{size} kernels, built"] = sum(
-            instantiate(cuda.get("cuGraphClone", model)) for _ in range(GRAPHS)
-        )
+        for kind, make in (("captured", capture), ("built", build)):
+            results[f"{size} kernels, {kind}"] = sum(instantiate(make(size)) for _ in range(GRAPHS))
     return results

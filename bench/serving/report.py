@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from statistics import fmean
 
 from bench.limiter.report import COLOURS, _table
 from bench.limiter.systems import Aliquot, Bare
@@ -24,22 +25,17 @@ def _pairs(results):
                     name: seen[name] / bare["alone"][name] for name in seen if name[-3:] in ("p50", "p99")
                 }
                 ratios["part"] = 100 * seen["rate"] / alone / (1 - seen["busy"])
-                ratios |= {
-                    name: 100 * seen[name] / alone for name in ("alone", "beside_idle") if name in seen
-                }
                 yield server, trainer, system, seen | ratios
 
 
 def priority(results):
-    """Prints its tables and yields its targets, as the next two do."""
+    """Prints its tables and yields its targets, as the next three do."""
     columns = {
         "token_p50": ("Token p50", "{:.3f}x"),
         "token_p99": ("Token p99", "{:.3f}x"),
         "first_p50": ("First token p50", "{:.3f}x"),
         "first_p99": ("First token p99", "{:.3f}x"),
         "part": ("Trainer's part of the time left", "{:.1f}%"),
-        "alone": ("Trainer alone", "{:.1f}%"),
-        "beside_idle": ("Beside the idle server", "{:.1f}%"),
         "with_doors": ("Its time in graphs with doors", "{:.0f}%"),
         "without_doors": ("In graphs without", "{:.0f}%"),
     }
@@ -56,11 +52,8 @@ def priority(results):
         yield f"{case}: first token's median within {first}x", seen["first_p50"] <= first
         yield f"{case}: the trainer gets 90% of the time left", seen["part"] >= 90
         if trainer == "graph":
-            yield f"{case}: 98% beside the idle server", seen["beside_idle"] >= 98
             same = seen["digest"] == results[server][Bare.name][trainer]["digest"]
             yield f"{case}: the same weights with doors", same and bool(seen["digest_with_doors"])
-            if "alone" in seen:
-                yield f"{case}: 99.5% alone", seen["alone"] >= 99.5
     for server in SERVERS:
         if bare := results.get(server, {}).get(Bare.name):
             alone = {
@@ -70,6 +63,15 @@ def priority(results):
             _table("Each alone", {server: alone})
     if rows:
         _table("As a ratio to each alone", rows)
+
+
+def cost(results):
+    if not (rates := results.get("cost", {}).get(Aliquot.name)):
+        return
+    percents = {name: 100 * fmean(each) / fmean(rates[Bare.name]) for name, each in rates.items()}
+    _table("A graph trainer", {name: {"% of no limiter": f"{each:.1f}"} for name, each in percents.items()})
+    for name, least in (("alone", 99.5), ("beside an idle higher tenant", 98)):
+        yield f"a graph trainer keeps {least}% {name}", percents[name] >= least
 
 
 def small(results):
@@ -135,7 +137,7 @@ def show(results, path):
     """Returns whether all targets are met."""
     print(f"{results['gpu']}, driver {results['driver']}")
     targets = dict(
-        target for part in (priority, small, instantiation, overlap.report) for target in part(results)
+        target for part in (priority, cost, small, instantiation, overlap.report) for target in part(results)
     )
     _table("Target", {name: {"met": "yes" if met else "NO"} for name, met in targets.items()})
     plot(results, path)
