@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "latch.h"
+#include "memory/ledger.h"
 #include "room.h"
 
 #define BOOKING_POLL (5 * AQ_MS)
@@ -52,8 +53,15 @@ bool aq_loan_stands(struct aq_gpu *gpu) {
     return stands;
 }
 
+void aq_show_wanted(struct aq_gpu *gpu) {
+    struct aq_member *member = aq_own_member(&gpu->file);
+    if (member) member->wanted_mib = (uint32_t)(aq_round_up((uint64_t)gpu->wanted, AQ_MIB) / AQ_MIB);
+}
+
 void aq_want_room(struct aq_gpu *gpu, int64_t bytes) {
     gpu->wanted += bytes;
+    /* Once it has the room, a neighbour that still saw the request would give as much again. */
+    if (bytes < 0) aq_show_wanted(gpu);
     aq_note_activity();
     aq_wake_mover();
 }

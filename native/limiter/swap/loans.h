@@ -12,5 +12,6 @@ bool aq_loan_stands(struct aq_gpu *gpu);
 
 /* Puts the tenant in the line for `bytes` more, or with a negative figure takes it out again. */
 void aq_want_room(struct aq_gpu *gpu, int64_t bytes);
+void aq_show_wanted(struct aq_gpu *gpu);
 /* Sleeps until it is worth asking again. The tenant may be swapped meanwhile. */
 void aq_await_room(void);

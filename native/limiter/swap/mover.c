@@ -6,6 +6,7 @@
 #include "compute/tuning.h"
 #include "host.h"
 #include "latch.h"
+#include "loans.h"
 #include "memory/absences.h"
 #include "memory/ledger.h"
 #include "moves.h"
@@ -20,9 +21,6 @@
 #define QUIET_NAP (50 * AQ_MS)
 #define CONTENDED_NAP (4 * AQ_MS)
 #define EAGER_NAP (300 * AQ_US)
-/* A tenant counts as busy for this long after its last call. It learns to allow for its own pauses. */
-#define LEAST_PATIENCE (10 * AQ_MS)
-#define MOST_PATIENCE (2 * AQ_SECOND)
 /* A drain is given up after this long, and has twice as long each time. Calls are never held for more than the second. */
 #define FIRST_DRAIN (500 * AQ_MS)
 #define LONGEST_HOLD (8 * AQ_SECOND)
@@ -45,6 +43,7 @@ struct view {
     int64_t now;
     bool away, wants, held;  /* memory is on the host; an allocation waits; a call stands at a latch */
     bool owes, contended;    /* it has to give room back; someone on its cards waits */
+    bool others_wait;        /* and that is not only itself */
     bool speaks, is_member;  /* this is the first of its processes, or one of them at all */
     unsigned states;         /* a bit for each state that another of its processes is in */
 };
@@ -52,8 +51,9 @@ struct view {
 static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool stopped;
 static enum aq_member_state state = AQ_OPEN;
-static int64_t patience = LEAST_PATIENCE, drain_bound = FIRST_DRAIN, started_at, shut_at, draining_since, step_at;
-static bool came_from_host, failed;
+static int64_t patience = AQ_LEAST_PATIENCE, drain_bound = FIRST_DRAIN, started_at, shut_at, draining_since, step_at;
+static int64_t worked_until; /* its last call before the last drain ended */
+static bool came_from_host, has_just_given, failed;
 
 static struct aq_swap_claim *claim_of(const struct card *card) { return &card->gpu->file.record->swap; }
 static struct aq_borrower *self_on(struct card *card) { return &card->survey.card.all[0]; }
@@ -65,11 +65,11 @@ static void publish(void) {
     EACH(card) {
         struct aq_member *member = aq_own_member(&card->gpu->file);
         _Atomic int64_t *shown = &claim_of(card)->busy_until;
-        if (*shown < busy_until || *shown > now + MOST_PATIENCE) *shown = busy_until;
+        if (*shown < busy_until || *shown > now + AQ_MOST_PATIENCE) *shown = busy_until;
         if (!member) continue;
         /* One that has failed would block the line for good. */
         member->alive_until = failed ? 0 : now + (state == AQ_MOVING ? MOVING_HEARTBEAT : HEARTBEAT);
-        member->wanted_mib = (uint32_t)(aq_round_up((uint64_t)card->gpu->wanted, AQ_MIB) / AQ_MIB);
+        aq_show_wanted(card->gpu);
         member->waits = activity.held;
         member->state = state;
     }
@@ -139,8 +139,11 @@ static void look_at_cards(struct view *view) {
         aq_survey_card(gpu, waits, &card->survey);
         aq_decide(&card->survey.card, card->survey.taken_at, &card->verdict);
         view->owes |= card->verdict.owed[0] > 0;
-        for (size_t index = 0; index < card->survey.card.count; index++)
-            view->contended |= card->survey.card.all[index].waiting_since > 0;
+        for (size_t index = 0; index < card->survey.card.count; index++) {
+            bool in_line = card->survey.card.all[index].waiting_since > 0;
+            view->contended |= in_line;
+            view->others_wait |= in_line && index > 0;
+        }
     }
 }
 
@@ -190,12 +193,14 @@ static void wake_siblings(const struct view *view) {
     if (view->states) EACH(card) aq_announce_change(&claim_of(card)->changes);
 }
 
-/* A tenant that wants its memory back before it has finished leaving was only pausing. */
-static void learn_patience(void) {
+/* After the tenant has given room. */
+static void learn_patience(const struct view *view) {
     struct aq_activity activity = aq_activity();
-    int64_t pause = activity.first_held_at - activity.last_call;
-    patience = aq_clamp(activity.held ? aq_max(patience, 2 * pause) : patience * 3 / 4, LEAST_PATIENCE, MOST_PATIENCE);
-    if (activity.held) EACH(card) claim_of(card)->displaced = true;
+    struct aq_departure departure = {
+        .missed = activity.held, .taker_waits = view->others_wait, .pause = activity.first_held_at - worked_until};
+    EACH(card) if (card->survey.card.count) departure.way_back += aq_time_to_return(self_on(card));
+    patience = aq_patience_after(patience, &departure);
+    has_just_given = false;
 }
 
 /* A short move says little about the bus, and counts for as much. */
@@ -217,8 +222,7 @@ static bool give_back(struct card *card) {
     claim->bytes_out += moved;
     /* Pinning happens once, and would make the next turns many times too long. */
     if (aq_host_stock(card->gpu) <= stock) learn_pace(claim, moved, aq_now() - began);
-    learn_patience();
-    return true;
+    return has_just_given = true;
 }
 
 static void fail(CUresult status) {
@@ -280,6 +284,7 @@ static bool act_behind_latch(const struct view *view) {
     if (state == AQ_DRAINING) {
         if (!aq_drain()) return watch_drain(view), false;
         if (view->now - draining_since > BEFORE_STEPPING) step_at = view->now + BEFORE_STEPPING;
+        worked_until = aq_activity().last_call;
         become(AQ_DRAINED);
         wake_siblings(view);
         return true;
@@ -288,6 +293,7 @@ static bool act_behind_latch(const struct view *view) {
     if (view->owes && !(view->states & (1u << AQ_OPEN | 1u << AQ_DRAINING)) && try_to_become(AQ_MOVING)) {
         drain_bound = FIRST_DRAIN;
         EACH(card) moved |= give_back(card);
+        if (moved && aq_activity().held) EACH(card) claim_of(card)->displaced = true;
         become(AQ_DRAINED);
     } else if (view->owes && !view->away) {
         step_towards_siblings(view);
@@ -309,8 +315,11 @@ static void reopen(const struct view *view) {
 
 /* Those who owe us room may be asleep. Returns whether there are any. */
 static bool ring_givers(void) {
-    static int64_t rung_at;
-    bool any = false, due = aq_now() - rung_at > CONTENDED_NAP;
+    static int64_t rung_at, rung_for;
+    int64_t demand = 0;
+    EACH(card) if (card->survey.card.count) demand += self_on(card)->on_card + self_on(card)->on_host + self_on(card)->wanted;
+    /* A program that loads a model asks hundreds of times, and each would wait for a giver's next look. */
+    bool any = false, due = demand != rung_for || aq_now() - rung_at > CONTENDED_NAP;
     EACH(card) {
         for (size_t index = 1; index < card->survey.card.count && card->verdict.first == 0; index++) {
             const struct aq_borrower *other = &card->survey.card.all[index];
@@ -319,7 +328,7 @@ static bool ring_givers(void) {
             if (due && aq_borrowed(other) && !other->stuck) aq_ring_neighbour(card->gpu, card->survey.names[index]);
         }
     }
-    if (due) rung_at = aq_now();
+    if (due) rung_at = aq_now(), rung_for = demand;
     return any;
 }
 
@@ -334,6 +343,7 @@ static int64_t look_and_act(void) {
     if (news != told) wake_siblings(&view);
     told = news;
     look_at_cards(&view);
+    if (has_just_given) learn_patience(&view);
     bool crediting = false;
     EACH(card) {
         if (card->used) prepare_host_memory(card);

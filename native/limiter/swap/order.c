@@ -34,9 +34,19 @@ static int64_t overflow(const struct aq_card *card, int64_t now) {
     return aq_max(bytes, 0);
 }
 
-static int64_t swap_time(const struct aq_borrower *one, int64_t lacking) {
-    double gibs = (double)aq_min(lacking, demand(one)) / GIB;
-    return HANDOVER + (int64_t)(gibs * (double)(one->time_per_gib ?: AQ_USUAL_TIME_PER_GIB));
+static int64_t time_to_move(const struct aq_borrower *one, int64_t bytes) {
+    return HANDOVER + (int64_t)((double)bytes / GIB * (double)(one->time_per_gib ?: AQ_USUAL_TIME_PER_GIB));
+}
+
+static int64_t swap_time(const struct aq_borrower *one, int64_t lacking) { return time_to_move(one, aq_min(lacking, demand(one))); }
+
+int64_t aq_time_to_return(const struct aq_borrower *one) { return time_to_move(one, one->on_host); }
+
+int64_t aq_patience_after(int64_t patience, const struct aq_departure *departure) {
+    int64_t round_trip = 2 * departure->way_back;
+    if (!departure->missed || departure->pause > aq_max(round_trip, patience)) return AQ_LEAST_PATIENCE;
+    if (!departure->taker_waits) return patience;
+    return aq_min(aq_max(patience, aq_clamp(2 * departure->pause, departure->way_back, round_trip)), AQ_MOST_PATIENCE);
 }
 
 /* Lower priorities have just their percents. The highest divides the rest, as equals divide the GPU's time. */

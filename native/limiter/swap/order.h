@@ -11,6 +11,9 @@
 enum { AQ_MAX_BORROWERS = 256 };
 /* Until a tenant has timed its own swaps. */
 #define AQ_USUAL_TIME_PER_GIB (30 * AQ_MS)
+/* A tenant counts as busy for its patience after its last call. */
+#define AQ_LEAST_PATIENCE (10 * AQ_MS)
+#define AQ_MOST_PATIENCE (2 * AQ_SECOND)
 
 /* One tenant on one card. Sizes are in bytes, for all of its living processes. */
 struct aq_borrower {
@@ -46,3 +49,14 @@ bool aq_is_overdrawn(const struct aq_card *card);
 /* How long a busy tenant keeps the card while others wait. */
 int64_t aq_turn_length(const struct aq_card *card, size_t index, int64_t now);
 bool aq_is_in_turn(const struct aq_card *card, size_t index, int64_t now);
+
+/* How things stand once a tenant has given room. */
+struct aq_departure {
+    bool missed;      /* it already wants its memory back, after a `pause` in its calls */
+    bool taker_waits; /* so that call is no answer to the taker's work */
+    int64_t pause, way_back;
+};
+int64_t aq_time_to_return(const struct aq_borrower *one);
+/* A tenant that was made to leave in the middle of its work is allowed pauses, but none longer than leaving and
+ * coming back. That ends as soon as a neighbour has waited out a pause and no more work came. */
+int64_t aq_patience_after(int64_t patience, const struct aq_departure *departure);

@@ -124,6 +124,26 @@ static void no_busy_tenant_starves(void) {
     }
 }
 
+static int64_t patience_after(int64_t before, bool missed, bool taker_waits, int64_t pause) {
+    return aq_patience_after(before * AQ_MS, &(struct aq_departure){missed, taker_waits, pause * AQ_MS, 200 * AQ_MS}) / AQ_MS;
+}
+
+static void only_pauses_in_the_middle_of_work_are_waited_out(void) {
+    CHECK(patience_after(10, true, true, 0) == 200 && patience_after(10, true, true, 150) == 300);
+    CHECK(patience_after(10, true, true, 390) == 400 && patience_after(400, true, true, 0) == 400);
+    CHECK(patience_after(10, true, true, 1300) == 10); /* it was idle, and happened to be called as it left */
+    CHECK(patience_after(10, true, false, 220) == 10); /* it was called because the other had answered */
+    CHECK(patience_after(400, false, true, 0) == 10);
+}
+
+static void an_idle_tenant_has_no_turn(void) {
+    begin(0);
+    add_waiter(NORMAL, 8 * GIB, NOW);
+    struct aq_borrower *holder = add(NORMAL, 8 * GIB, 0);
+    holder->whole_since = NOW, holder->busy_until = NOW + AQ_LEAST_PATIENCE;
+    CHECK(!owed(1, NOW) && owed(1, NOW + AQ_LEAST_PATIENCE) == 8 * GIB);
+}
+
 static void put(const char *path, const char *text) {
     char folder[100];
     for (const char *end = path; (end = strchr(end + 1, '/'));) mkdir(strncat(strcpy(folder, ""), path, (size_t)(end - path)), 0700);
@@ -153,5 +173,7 @@ int main(int count, char **arguments) {
     a_booking_waits_for_no_turn_and_a_lone_borrower_has_the_headroom();
     busy_tenants_take_turns_by_their_percents_and_work_most_of_the_time();
     no_busy_tenant_starves();
+    only_pauses_in_the_middle_of_work_are_waited_out();
+    an_idle_tenant_has_no_turn();
     the_least_limit_of_any_cgroup_above_counts();
 }
