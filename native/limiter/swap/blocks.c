@@ -209,7 +209,8 @@ CUresult aq_finish_arrivals(struct aq_gpu *gpu) {
     if (!copier->arriving) return copier->loss;
     CUstreamCaptureMode mode = aq_relax_capture();
     aq_cuda.cuCtxPushCurrent_v2(copier->context);
-    CUresult status = aq_cuda.cuStreamSynchronize(copier->stream);
+    /* A wait for the stream would keep a core busy. */
+    CUresult status = aq_cuda.cuEventRecord(copier->copied[0], copier->stream) ?: aq_cuda.cuEventSynchronize(copier->copied[0]);
     aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
     aq_restore_capture(mode);
     for (struct aq_block *block = aq_first_block(gpu); block; block = block->next)

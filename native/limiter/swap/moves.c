@@ -2,6 +2,7 @@
 
 #include "blocks.h"
 #include "contexts.h"
+#include "deference.h"
 #include "host.h"
 #include "loans.h"
 #include "memory/ledger.h"
@@ -30,7 +31,7 @@ static CUresult begin_copying(struct aq_gpu *gpu, bool at_any_cost) {
     if (context == copier->context) return CUDA_SUCCESS;
     status = aq_cuda.cuStreamCreate(&copier->stream, CU_STREAM_NON_BLOCKING);
     for (int index = 0; index < AQ_IN_FLIGHT && !status; index++)
-        status = aq_cuda.cuEventCreate(&copier->copied[index], CU_EVENT_DISABLE_TIMING);
+        status = aq_cuda.cuEventCreate(&copier->copied[index], CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
     copier->context = status ? NULL : context;
     if (status) end_copying(gpu);
     return status;
@@ -41,9 +42,13 @@ static CUresult copy(struct aq_block *block, const struct aq_piece *piece, bool 
     struct aq_mapping *mapping;
     CUresult status = aq_whole_mapping(block, &mapping);
     CUdeviceptr address = status ? 0 : mapping->range.base + (uint64_t)piece->offset;
-    for (const struct aq_extent *part = piece->copy; part && !status; address += (uint64_t)part->size, part = part->next)
-        status = to_host ? aq_cuda.cuMemcpyDtoHAsync_v2(part->start, address, (size_t)part->size, stream)
-                         : aq_cuda.cuMemcpyHtoDAsync_v2(address, part->start, (size_t)part->size, stream);
+    for (const struct aq_extent *part = piece->copy; part && !status; part = part->next) {
+        for (int64_t done = 0, size; done < part->size && !status; done += size, address += (uint64_t)size) {
+            size = aq_make_way(block->gpu, stream, part->size - done);
+            status = to_host ? aq_cuda.cuMemcpyDtoHAsync_v2(part->start + done, address, (size_t)size, stream)
+                             : aq_cuda.cuMemcpyHtoDAsync_v2(address, part->start + done, (size_t)size, stream);
+        }
+    }
     return status;
 }
 

@@ -4,7 +4,9 @@ import json
 import os
 import select
 import signal
+import struct
 import sys
+import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from aliquot.core.allocations import Allocation
 from aliquot.core.libraries import LIMITER
 from aliquot.core.quantities import MIB
-from aliquot.core.shares import Share
+from aliquot.core.shares import Priority, Share
 from aliquot.gpu.cuda import OUT_OF_MEMORY
 from aliquot.limiter import records
 from tests.integration.conformance import api
@@ -54,6 +56,12 @@ class Cards:
 
     def swapping(self, name, gpu=0):
         return self.usage(name, gpu).swapping
+
+    def busy_until(self, name):
+        """Until when its neighbours take it to be at work, on the monotonic clock."""
+        return (
+            struct.unpack_from("=q", self.state.record_path(name, self.uuids[0]).read_bytes(), 1056)[0] / 1e9
+        )
 
     def on_card(self, actor=None, gpu=0):
         return self.machine.node.memory_of(actor and actor.pid, gpu=gpu) // MIB
@@ -202,6 +210,32 @@ def test_a_tenant_that_is_stopped_in_the_middle_of_a_swap_costs_no_guarantee(mac
     a.kill()
     assert b("intact()")
     assert cards.on_card() == cards.size - CONTEXT
+
+
+def test_a_call_that_comes_as_an_idle_tenant_leaves_does_not_make_it_count_as_busy(machine):
+    cards = Cards(machine, 2 * CONTEXT + 512)
+    a, b = (cards.tenant(name, CONTEXT, CONTEXT + 512).started() for name in "ab")
+    a("take(512) and intact()")
+    time.sleep(1.2)  # longer than the slowest swap out and back
+    ask(b, "take(512) and intact()")
+    while not (cards.swapping("a").on_host or has_answered(b)):
+        pass
+    stop(a)
+    ask(a, "buffers[0].write(7); intact()")
+    a.process.send_signal(signal.SIGCONT)
+    assert [answer(a), answer(b), a("intact()")] == [True] * 3
+    assert cards.busy_until("a") < time.monotonic() + 0.5
+
+
+def test_swaps_go_on_beside_a_higher_priority_that_never_pauses(machine):
+    cards = Cards(machine, 3 * CONTEXT + 70)
+    actors = [cards.tenant(name, CONTEXT, CONTEXT + 70, compute=20) for name in "ab"]
+    high = cards.tenant("high", CONTEXT, priority=Priority.HIGH).started()
+    for actor in actors:
+        actor.started()("take(70)")
+    high("keep_busy()")
+    assert all(actor("intact()") for actor in actors)
+    assert [cards.swapping(name).bytes_in for name in "ab"] == [70 * MIB] * 2
 
 
 def test_shareable_memory_that_could_never_be_shared_gives_only_what_is_needed(machine):
