@@ -1,9 +1,13 @@
-"""The cases. Each notes its figures as it gets them. Sizes are in MiB."""
+"""The cases. Each starts its processes, awaits its turn on the GPU, and notes its figures as it gets them.
+
+Sizes are in MiB.
+"""
 
 import itertools
 import json
 import random
 import statistics
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,11 +34,18 @@ class Prefix(Bare):
         return self.words
 
 
+def _sizes(booked, limit):
+    return "--memory", f"{booked}Mi", "--memory-limit", f"{limit}Mi"
+
+
 class Bench:
     """One case's tenants, which have a state directory to themselves."""
 
-    def __init__(self, folder, stack, gib, swaps):
-        self.folder, self.stack, self.mib, self.swaps = folder, stack, int(gib * 1024), swaps
+    def __init__(self, folder, stack, options):
+        self.folder, self.stack, self.mib, self.swaps = folder, stack, int(options.gib * 1024), options.swaps
+        self.trainer = (
+            {"load": "driver", "mib": self.mib // 3} if options.no_torch else {"load": "torch-trainer"}
+        )
         self.state, self.results = StateDirectory(folder / "state"), {}
         self.nvml = stack.enter_context(NVML())
         self.gpu = self.nvml.gpus()[0]
@@ -45,13 +56,25 @@ class Bench:
         }
         (self.folder / "result").write_text(json.dumps(self.results))
 
+    def await_turn(self):
+        (self.folder / "ready").touch()
+        if not sys.stdin.readline():
+            sys.exit("the benchmark has ended")
+
+    def aliquot(self, *words):
+        return ["env", f"ALIQUOT_STATE_DIR={self.state.path}", sys.executable, "-m", "aliquot", *words]
+
     def start(self, *prefix, module=OWN_WORKER):
         return self.stack.enter_context(Worker(Prefix(*prefix), None, module))
 
     def run(self, name, booked, limit=0, *flags, module=OWN_WORKER):
-        command = ["env", f"ALIQUOT_STATE_DIR={self.state.path}", sys.executable, "-m", "aliquot", "run"]
-        command += ["--name", name, "--memory", f"{booked}Mi", "--memory-limit", f"{limit or booked}Mi"]
+        command = self.aliquot("run", "--name", name, *_sizes(booked, limit or booked))
         return self.start(*command, "--gpu", "0", *flags, "--", module=module)
+
+    def resize(self, name, booked, limit):
+        subprocess.run(
+            self.aliquot("resize", name, *_sizes(booked, limit)), check=True, stdout=subprocess.DEVNULL
+        )
 
     def models(self, mib, *flags):
         """A tenant for each of `flags`, once all have booked."""
@@ -87,8 +110,8 @@ class Bench:
         usages = (usage for tenant in self.state.tenants() for usage in tenant.usage.values())
         return sum(getattr(usage.swapping, figure) for usage in usages)
 
-    def note_swaps(self):
-        if not (swaps := self.moved("swaps")):
+    def note_swaps(self, before=0):
+        if not (swaps := self.moved("swaps") - before):
             raise RuntimeError("nothing was swapped: raise --gib")
         self.note(swaps=swaps)
 
@@ -123,6 +146,7 @@ def _step(bench, worker, name):
 
 def switch(bench):
     bare, models = bench.start(), bench.models(bench.mib, (), ())
+    bench.await_turn()
     bare.ask(load="driver", mib=32)
     rates = bare.ask(call="copy_rates")["result"]
     bench.note(bare_in_ms_per_gib=rates["in"], bare_both_ms_per_gib=rates["both"])
@@ -135,19 +159,24 @@ def switch(bench):
     loads.append(models[1].ask(load="driver", mib=bench.mib))
     bench.note(load_seconds=[round(each["seconds"], 2) for each in loads])
     rounds = [_step(bench, models[index % 2], f"model-{index % 2}") for index in range(12)]
-    usual = statistics.median(rounds[2:])
+    usual = statistics.mean(rounds[2:])  # each pins its host memory when it first leaves
     bench.note(
         switch_ms_per_gib=usual,
         switch_ratio=usual / rates["both"],
         switches=[round(each, 1) for each in rounds],
     )
     bench.note(same=all(each.ask(call="digest")["result"] == expected for each in models))
-    wakes = []
+    wakes, takes = [], []
     for _ in range(3):
         models[1].ask(call="drop")
         wakes.append(_step(bench, models[0], "model-0"))
-        models[1].ask(call="take")
-    bench.note(wake_ms_per_gib=statistics.median(wakes), wake_ratio=statistics.median(wakes) / rates["in"])
+        takes.append(1000 * models[1].ask(call="take")["seconds"] * 1024 / bench.mib)
+    bench.note(
+        wake_ms_per_gib=statistics.mean(wakes),
+        wake_ratio=statistics.mean(wakes) / rates["in"],
+        wakes=[round(each, 1) for each in wakes],
+        allocate_a_neighbours_room_ms_per_gib=statistics.mean(takes),
+    )
     ballast.ask(load="driver", mib=32)
     bench.note(mib_that_the_ballast_could_not_have=ballast.ask(call="fill")["result"])
     bench.note(switch_on_a_full_card_ms_per_gib=_step(bench, models[0], "model-0"))
@@ -156,6 +185,7 @@ def switch(bench):
 def five(bench):
     mib, calls = bench.mib // 3, random.Random(0).sample(list(range(5)) * 8, 40)
     bare, models = bench.start(), bench.models(mib, *[()] * 5)
+    bench.await_turn()
     bare.ask(load="driver", mib=mib)
     for _ in range(8):
         bare.ask(call="step")
@@ -164,6 +194,8 @@ def five(bench):
     ask_all(models, load="driver", mib=mib)
     needed, least = sum(bench.usage(f"model-{index}").memory for index in range(5)) // MIB, 5 * BOOKED + mib
     card = max(needed * 2 // 3, least)
+    if card >= needed:
+        raise RuntimeError("all five would fit: raise --gib")
     bench.shrink(beyond_headroom=card - least)
     bench.note(needed_mib=needed, card_mib=card)
     _until(lambda: bench.moved("on_host"))
@@ -173,81 +205,108 @@ def five(bench):
     bench.note(same=ask_all(models, call="digest") == [expected] * 5)
 
 
-def trainers(bench, seconds=7):
-    """Both are capped. The figures are for whole rounds, which begin when the smaller comes back."""
-    mib = bench.mib // 3
-    models = bench.models(mib, ("--compute", "30"), ("--compute", "70"))
+def _steps_a_second(worker, seconds):
+    ends = worker.ask(call="work_until", until=time.monotonic() + seconds)["result"][3:]
+    return (len(ends) - 1) / (ends[-1] - ends[0])
+
+
+def trainers(bench, seconds=12):
+    """Work is the steps made, at a bare trainer's pace, in whole rounds that begin when the 30 returns."""
+    names, bare = ("30", "70"), bench.start()
+    pair = [
+        bench.run(f"at-{name}", 2 * BOOKED, 2 * (BOOKED + bench.mib), "--compute", name) for name in names
+    ]
+    ask_all([bare, *pair], prepare=bench.trainer["load"])
+    bench.await_turn()
+    ask_all([bare, *pair], **bench.trainer)
+    pace = _steps_a_second(bare, 1)
+    bare.__exit__()
+    held = max(bench.usage(f"at-{name}").memory for name in names) // MIB
+    for name in names:
+        bench.resize(f"at-{name}", held // 2, held + 128)
     bench.shrink()
-    ask_all(models, load="driver", mib=mib)
-    (small, step), (large, _) = ask_all(models, call="work_until", until=time.monotonic() + seconds)
-    ends = sorted([(end, 30) for _, end in small] + [(end, 70) for _, end in large])
-    returns = [later for (_, before), (later, who) in itertools.pairwise(ends) if (before, who) == (70, 30)]
+    bench.note(bare_steps=pace, held_mib=held, booked_mib=held // 2)
+    small, large = ask_all(pair, call="work_until", until=time.monotonic() + seconds)
     bench.note_swaps()
-    returns = returns[len(returns) > 2 :]  # the first round may wait for host memory to be pinned
-    bench.note(rounds=len(returns) - 1)
+    ends = sorted([(end, 30) for end in small] + [(end, 70) for end in large])
+    turns = [(who, [end for end, _ in steps]) for who, steps in itertools.groupby(ends, lambda each: each[1])]
+    bench.note(turns=" ".join(f"{who}:{len(steps)}@{steps[0] - ends[0][0]:.2f}" for who, steps in turns[:24]))
+    # The first turn is left out, since it began before the other waited.
+    returns = [steps[0] for who, steps in turns[1:] if who == 30]
+    if len(returns) < 2:
+        raise RuntimeError(f"there was no whole round of turns in {seconds} s")
     first, last = returns[0], returns[-1]
-    worked = [step * sum(first <= end < last for _, end in steps) for steps in (small, large)]
+    worked = [sum(first <= end < last for end in steps) / pace for steps in (small, large)]
     bench.note(
-        percent_of_the_30=100 * worked[0] / sum(worked), percent_at_work=100 * sum(worked) / (last - first)
+        rounds=len(returns) - 1,
+        percent_of_the_30=100 * worked[0] / sum(worked),
+        percent_at_work=100 * sum(worked) / (last - first),
     )
 
 
-def _window(seconds, warm_up=0.3):
-    now = time.monotonic()
-    return [now, now + warm_up, now + warm_up + seconds]
-
-
-def _trainers_ready(bench):
-    """A bare one and a swappable one, and the seconds that each has taken up to its first use of the GPU."""
+def speed(bench):
+    """A trainer on the card and a bare one, by turns. Start-up is from the command to the third step."""
+    bench.await_turn()
     began = time.monotonic()
-    pair = {
-        "bare": bench.start(module=SERVING_WORKER),
-        "swappable": bench.run("trainer", 2048, 32768, module=SERVING_WORKER),
-    }
+    pair = {"swappable": bench.run("trainer", 2 * BOOKED, 2 * (BOOKED + bench.mib)), "bare": bench.start()}
 
     def prepare(worker):
-        worker.ask(prepare="graph_trainer")
+        worker.ask(prepare=bench.trainer["load"])
         return time.monotonic() - began
 
-    return pair, dict(zip(pair, ThreadPoolExecutor().map(prepare, pair.values()), strict=True))
+    starts = dict(zip(pair, ThreadPoolExecutor().map(prepare, pair.values()), strict=True))
+    for name, worker in pair.items():  # the first to load pays for the files that both read
+        starts[name] += worker.ask(**bench.trainer)["seconds"]
+    bench.note(
+        bare_start_seconds=starts["bare"],
+        swappable_start_seconds=starts["swappable"],
+        start_seconds_beyond_a_tenth=starts["swappable"] - 1.1 * starts["bare"],
+    )
+    rates = {name: [] for name in pair}
+    for name in ("bare", "swappable", "swappable", "bare") * 2:
+        rates[name].append(round(_steps_a_second(pair[name], 0.7), 2))
+    bench.note(steps=rates, percent_of_bare=100 * sum(rates["swappable"]) / sum(rates["bare"]))
 
 
-def speed(bench):
-    """A PyTorch trainer that is on the card, alone."""
-    pair, starts = _trainers_ready(bench)
-    for name, worker in reversed(pair.items()):  # the first to load pays for the files that both read
-        began = time.monotonic()
-        worker.ask(load="graph_trainer")
-        bench.note(**{f"{name}_start_seconds": starts[name] + time.monotonic() - began})
-    rates = {name: worker.ask(train=_window(1.5))["rate"] for name, worker in pair.items()}
-    bench.note(bare_steps=rates["bare"], percent_of_bare=100 * rates["swappable"] / rates["bare"])
-
-
-def server(bench, seconds=2.5):
+def server(bench, seconds=3.5):
+    """The neighbours are called by turns without a rest, so one swap follows another."""
     chat = bench.run("chat", 10240, 0, "--priority", "high", module=SERVING_WORKER)
     chat.send(prepare="chat")
     mib = bench.mib // 3
     models = bench.models(mib, (), ())
-    chat.receive()
+    chat.receive(600)
     bench.shrink()
+    bench.await_turn()
     chat.ask(load="chat")
 
-    def tokens(name):
-        times = sorted(each for request in chat.receive()["requests"] for each in request[1:])
-        bench.note(
-            **{f"{name}_p50_ms": times[len(times) // 2], f"{name}_p99_ms": times[len(times) * 99 // 100]}
-        )
-        return times[len(times) * 99 // 100]
-
-    chat.send(serve=_window(seconds), rest=0.02, seed=0)
-    alone = tokens("alone")
-    ask_all(models, load="driver", mib=mib)
-    chat.send(serve=(window := _window(seconds)), rest=0.02, seed=0)
-    while time.monotonic() < window[-1]:
+    def switch_twice():
         for model in models:
             model.ask(call="step")
-    bench.note(p99_ratio=tokens("beside") / alone)
-    bench.note_swaps()
+
+    def token_p99(name, meanwhile):
+        now = time.monotonic()
+        chat.send(serve=[now, now + 0.2, until := now + 0.2 + seconds], rest=0.02, seed=0)
+        while meanwhile and time.monotonic() < until:
+            meanwhile()
+        requests = chat.receive()["requests"]
+        firsts = sorted(request[0] for request in requests)
+        times = sorted(each for request in requests for each in request[1:])
+        figures = {
+            "tokens": len(times),
+            "p50_ms": statistics.median(times),
+            "p99_ms": times[len(times) * 99 // 100],
+        }
+        figures |= {"first_p50_ms": statistics.median(firsts), "first_max_ms": firsts[-1]}
+        bench.note(**{f"{name}_{figure}": value for figure, value in figures.items()})
+        return figures["p99_ms"]
+
+    alone = token_p99("alone", None)
+    ask_all(models, load="driver", mib=mib)
+    switch_twice()
+    swaps, bytes_in = bench.moved("swaps"), bench.moved("bytes_in")
+    bench.note(p99_ratio=token_p99("beside", switch_twice) / alone)
+    bench.note(mib_in=(bench.moved("bytes_in") - bytes_in) // MIB)
+    bench.note_swaps(before=swaps)
 
 
 def _rivals(bench):
@@ -266,6 +325,7 @@ def _squeeze(bench, name):
 
 def ipc(bench):
     owner, rival = _rivals(bench)
+    bench.await_turn()
     owner.ask(load="driver", mib=2048)
     handle = owner.ask(call="export")["result"]
     rival.ask(load="driver", mib=BOOKED)
@@ -279,6 +339,8 @@ def ipc(bench):
 def results(bench, kind):
     """The same steps without the limiter, in the tenant without swaps, and there with a swap before each."""
     (tenant, rival), bare = _rivals(bench), bench.start()
+    ask_all([tenant, bare], prepare=kind)
+    bench.await_turn()
     ask_all([tenant, bare], load=kind)
     ask_all([tenant, bare], call="reset")
     digests, stages = [], (bench.swaps // 10, bench.swaps - bench.swaps // 10)
@@ -293,13 +355,13 @@ def results(bench, kind):
     bench.note(**_squeeze(bench, "tenant"), **_squeeze(bench, "rival"))
     _until(lambda: bench.moved("on_host"))
     same = True
-    for steps, (unswapped, _) in zip(stages, digests, strict=True):
+    for steps, (_, expected) in zip(stages, digests, strict=True):
         for _ in range(steps):
             rival.ask(call="step")
             if not bench.usage("tenant").swapping.on_host:
                 raise RuntimeError("the tenant was not swapped out")
             tenant.ask(call="step")
-        same &= tenant.ask(call="digest")["result"] == unswapped
+        same &= tenant.ask(call="digest")["result"] == expected
         moved = bench.usage("tenant").swapping
         bench.note(same=same, swaps=moved.swaps, mib_in=moved.bytes_in // MIB)
 

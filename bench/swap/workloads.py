@@ -1,6 +1,7 @@
 """What a tenant runs. Each kind has `reset`, `step` and `digest`, and a step changes what the next reads."""
 
 import hashlib
+import importlib
 import os
 import time
 from ctypes import Structure, byref, c_byte, c_uint32, c_uint64
@@ -10,7 +11,7 @@ from aliquot.core.quantities import GIB, MIB
 from aliquot.gpu.cuda import CUDA
 from aliquot.gpu.kernels import PTX
 
-WIDTH, LAYERS = 2048, 8
+WIDTH, LAYERS = 2048, 4
 
 
 class IpcHandle(Structure):
@@ -62,15 +63,15 @@ class Driver:
     def digest(self):
         return _digest(self.cuda.read(spot, 4 * self.WORDS) for spot in self.spots)
 
-    def work_until(self, until, kernel=0.002, kernels=5):
-        """When each step began and ended, and the GPU time of one."""
-        steps = []
-        while (began := time.monotonic()) < until:
-            for _ in range(kernels):
-                self.cuda.launch(self.spin, int(kernel * 1e9))
+    def work_until(self, until):
+        """When each step ended."""
+        ends = []
+        while time.monotonic() < until:
+            for _ in range(5):
+                self.cuda.launch(self.spin, 2_000_000)
             self.cuda.synchronize()
-            steps.append((began, time.monotonic()))
-        return steps, kernel * kernels
+            ends.append(time.monotonic())
+        return ends
 
     def fill(self):
         """The MiB that are reported free and cannot be had."""
@@ -81,7 +82,7 @@ class Driver:
         return self.cuda.memory_info()[0] // MIB
 
     def copy_rates(self, size=256 * MIB, repeats=8):
-        """Milliseconds per GiB of pinned memory."""
+        """Milliseconds per GiB of pinned memory, at the best of three tries."""
         cuda = self.cuda
         hosts, cards = (
             [cuda.get("cuMemHostAlloc", size, 0) for _ in "io"],
@@ -90,13 +91,13 @@ class Driver:
         inward = partial(cuda.call, "cuMemcpyHtoDAsync_v2", cards[0], hosts[0], size, cuda.create_stream())
         outward = partial(cuda.call, "cuMemcpyDtoHAsync_v2", hosts[1], cards[1], size, cuda.create_stream())
         rates = {}
-        for name, copies in [("both", (inward, outward)), ("in", (inward,)), ("both", (inward, outward))]:
+        for name, copies in [("both", (inward, outward)), ("in", (inward,))] * 3:
             began = time.monotonic()
             for copy in copies * repeats:
                 copy()
             cuda.synchronize()
-            rates[name] = (time.monotonic() - began) * 1000 * GIB / size / repeats
-        return rates
+            rates.setdefault(name, []).append((time.monotonic() - began) * 1000 * GIB / size / repeats)
+        return {name: min(tries) for name, tries in rates.items()}
 
     def export(self):
         handle = IpcHandle()
@@ -150,6 +151,34 @@ class Torch:
 
     def digest(self):
         return _digest(weight.detach().cpu().numpy() for weight in self.model.parameters())
+
+
+class Trainer:
+    """An encoder that PyTorch trains eagerly. It is only timed."""
+
+    def __init__(self):
+        import torch
+
+        from bench.limiter.workloads import training
+
+        self.new_event, self.train = torch.cuda.Event, training()
+        for _ in range(3):
+            self.train()
+        torch.cuda.synchronize()
+
+    def work_until(self, until):
+        """When each step ended. As in a real loop, the host is at most one step ahead of the GPU."""
+        ends, running = [], None
+        while time.monotonic() < until:
+            self.train()
+            last, running = running, self.new_event()
+            running.record()
+            if last is not None:
+                last.synchronize()
+                ends.append(time.monotonic())
+        if running is not None:
+            running.synchronize()
+        return ends
 
 
 class Jax:
@@ -222,6 +251,7 @@ class OnnxRuntime:
         self.session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider])
         if provider not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime has no {provider}: install onnxruntime-gpu")
+        self.session.disable_fallback()
 
     def reset(self):
         self.state = self.first
@@ -251,9 +281,27 @@ KINDS = {
     "cupy": (CuPy, {}),
     "onnx": (OnnxRuntime, {}),
 }
+"""Those whose results are compared, each with its environment."""
+TRAINERS = {"torch-trainer": (Trainer, {})}
+IMPORTS = {
+    "torch": ("torch", "torch._dynamo"),
+    "torch-compile": ("torch._inductor.compile_fx", "triton"),
+    "jax": ("jax",),
+    "cupy": ("cupy",),
+    "onnx": ("onnx", "onnxruntime"),
+}
+"""By the start of a kind's name."""
+
+
+def prepare(kind):
+    """Does what is slow and leaves the GPU alone."""
+    make, variables = (KINDS | TRAINERS)[kind]
+    os.environ.update(variables)
+    for start, modules in IMPORTS.items():
+        for module in modules if kind.startswith(start) else ():
+            importlib.import_module(module)
+    return make
 
 
 def load(kind, **sizes):
-    make, variables = KINDS[kind]
-    os.environ.update(variables)
-    return make(**sizes)
+    return prepare(kind)(**sizes)
