@@ -1,5 +1,6 @@
 """The GPU under test. What a test takes through it is given back when the test ends."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_float, c_uint32, c_void_p
 
 from aliquot.core.quantities import MIB
+from aliquot.gpu.cuda import CUDA
+from aliquot.gpu.kernels import PTX
+from aliquot.gpu.nvml import NVML
 
 PREAMBLE = """
 import os, sys, time
@@ -126,6 +130,32 @@ class Card:
         self.cleanup.enter_context(process)
         self.cleanup.callback(process.kill)
         return process
+
+    def apart(self, function):
+        """What `function(card, cuda)` returns in another process, which ends without giving anything back."""
+        child = self.start(f"""
+            import json
+            from {function.__module__} import {function.__name__}
+            from {__name__} import open_card
+            with open_card() as card:
+                print(json.dumps({function.__name__}(card, card.cuda)), flush=True)
+                os._exit(0)
+        """)
+        found = child.stdout.read()
+        assert child.wait() == 0
+        return json.loads(found)
+
+
+@contextmanager
+def open_card():
+    cuda = CUDA()
+    context = cuda.open_context()
+    with NVML() as nvml:
+        card = Card(cuda, nvml, context, cuda.load_module(PTX))
+        # What the driver sets up on first use must not show in a test's figures.
+        card.spin(0)
+        cuda.synchronize()
+        yield card
 
 
 class Capture:

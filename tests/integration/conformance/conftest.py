@@ -8,10 +8,7 @@ import os
 
 import pytest
 
-from aliquot.gpu.cuda import CUDA
-from aliquot.gpu.kernels import PTX
-from aliquot.gpu.nvml import NVML
-from tests.integration.conformance.card import Card
+from tests.integration.conformance.card import open_card
 
 DRIVER = os.environ.get("ALIQUOT_TEST_DRIVER")
 if DRIVER not in (None, "real", "simulated"):
@@ -28,13 +25,7 @@ def pytest_ignore_collect(collection_path):
 
 @pytest.fixture(scope="session")
 def opened_card():
-    cuda = CUDA()
-    context = cuda.open_context()
-    with NVML() as nvml:
-        card = Card(cuda, nvml, context, cuda.load_module(PTX))
-        # What the driver sets up on first use must not show in a test's figures.
-        card.spin(0)
-        cuda.synchronize()
+    with open_card() as card:
         yield card
 
 

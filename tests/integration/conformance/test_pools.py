@@ -6,11 +6,15 @@ from aliquot.core.quantities import MIB
 from tests.integration.conformance import api
 
 
-@pytest.fixture
-def pool(card, cuda):
-    pool = cuda.get(
+def new_pool(cuda):
+    return cuda.get(
         "cuMemPoolCreate", byref(api.PoolProperties(api.PINNED, 0, api.Location(api.ON_DEVICE, 0)))
     )
+
+
+@pytest.fixture
+def pool(card, cuda):
+    pool = new_pool(cuda)
     card.later("cuMemPoolDestroy", pool)
     return pool
 
@@ -69,27 +73,32 @@ def test_the_current_pool_serves_plain_requests(card, cuda, pool):
     assert reserved_and_used(cuda, pool) == (32, 32)
 
 
-def test_a_destroyed_pool_lasts_until_its_last_buffer_is_freed(card, cuda):
-    taken = card.meter()
-    pool = cuda.get(
-        "cuMemPoolCreate", byref(api.PoolProperties(api.PINNED, 0, api.Location(api.ON_DEVICE, 0)))
-    )
+# Driver 580 crashed in the clean-up after these two had run in one process, so each has its own.
+def destroy_a_pool_in_use(card, cuda):
+    taken, pool = card.meter(), new_pool(cuda)
     address = cuda.get("cuMemAllocFromPoolAsync", 64 * MIB, pool, 0)
     cuda.call("cuMemPoolDestroy", pool)
     held = taken()
     cuda.call("cuMemFreeAsync", address, 0)
     cuda.synchronize()
-    assert (held, taken()) == pytest.approx((64, 0), abs=2)
+    return held, taken()
 
 
-def test_a_block_that_is_still_being_freed_does_not_serve_a_larger_request(card, cuda, pool):
-    stream = card.stream()
+def outgrow_a_block_that_is_being_freed(card, cuda):
+    stream, pool = card.stream(), new_pool(cuda)
     smaller = cuda.get("cuMemAllocFromPoolAsync", 100 * MIB, pool, stream)
     gate = card.block(stream)
     cuda.call("cuMemFreeAsync", smaller, stream)
-    larger = cuda.get("cuMemAllocFromPoolAsync", 200 * MIB, pool, stream)
+    cuda.get("cuMemAllocFromPoolAsync", 200 * MIB, pool, stream)
     seen = reserved_and_used(cuda, pool)
-    cuda.call("cuMemFreeAsync", larger, stream)
     gate.set()
     cuda.synchronize(stream)
-    assert seen == (320, 200)
+    return seen
+
+
+def test_a_destroyed_pool_lasts_until_its_last_buffer_is_freed(card):
+    assert card.apart(destroy_a_pool_in_use) == pytest.approx([64, 0], abs=2)
+
+
+def test_a_block_that_is_still_being_freed_does_not_serve_a_larger_request(card):
+    assert card.apart(outgrow_a_block_that_is_being_freed) == [320, 200]
