@@ -15,6 +15,14 @@ T = TypeVar("T")
 MOST_WARNINGS = 200
 
 
+class DocumentError(InputError):
+    """A mistake whose message starts with its place in the file that `source` names."""
+
+    def __init__(self, message: str, source: str) -> None:
+        super().__init__(message)
+        self.source = source
+
+
 @dataclass(frozen=True)
 class Meaning:
     """What `aliquot check` says about a sound document."""
@@ -90,7 +98,8 @@ class Document:
 
         Text fields get scalars as they were written (`0302`, `535.10`), numbers and booleans may be
         quoted, and null stands for a field's default. An `unknown` key is ignored, or gives a warning;
-        with "refuse-typos", one that resembles a field or belongs at another level is an error.
+        with "refuse-typos", one that resembles a field or belongs at another level is an error,
+        and with "refuse" each is.
         Under a `secret` key, a value of the wrong type is not quoted in the error.
         """
         fitter = Fitter(model, unknown)
@@ -106,9 +115,9 @@ class Document:
             self.warn(location, problem)
         return decoded
 
-    def error(self, at: Location, problem: str) -> InputError:
+    def error(self, at: Location, problem: str) -> DocumentError:
         """An error to raise, which starts with the file, line and path of the value at `at`."""
-        return InputError(self._located(at, problem))
+        return DocumentError(self._located(at, problem), self.source)
 
     def warn(self, at: Location, problem: str) -> None:
         if len(self.warnings) >= MOST_WARNINGS:

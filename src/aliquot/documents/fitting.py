@@ -10,7 +10,7 @@ from msgspec import inspect as types
 from aliquot.core.spelling import closest, suggestion
 from aliquot.documents.nodes import Location, Node
 
-UnknownKeys = Literal["ignore", "warn", "refuse-typos"]
+UnknownKeys = Literal["ignore", "warn", "refuse-typos", "refuse"]
 
 MOST_UNKNOWN_KEYS = 200
 
@@ -114,8 +114,8 @@ class Fitter:
             hint = "it starts or ends with a special space, so retype the line"
         elif hint is None and (home := next(_homes(key, self._model, (), set()), None)) is not None:
             hint = f"it belongs {f'under {home!r}' if home else 'at the top'}, so check the indentation"
-        if hint and self._unknown == "refuse-typos":
-            raise Misfit(at, f"unknown key: {hint}")
+        if self._unknown == "refuse" or (hint and self._unknown == "refuse-typos"):
+            raise Misfit(at, f"unknown key: {hint or 'remove it'}")
         self.warnings.append((at, f"unknown key, ignored: {hint}" if hint else "unknown key, ignored"))
 
 

@@ -77,8 +77,8 @@ class Admission:
         recent = _recent_use(rooms, now) if rivals and rooms else {}
         return Outlook(rooms, line, order.plan(waiters.values(), rooms, self.rules, self._links, now, recent))
 
-    def shares_for(self, own: Waiter, outlook: Outlook) -> dict[str, Share]:
-        """Raises NoRoomError, with the reason, unless it may start."""
+    def shares_for(self, own: Waiter, outlook: Outlook, patience: str) -> dict[str, Share]:
+        """Raises NoRoomError unless it may start, with the reason and with `patience` as the last advice."""
         if shares := outlook.plan.starts.get(own.id):
             for uuid in shares:
                 self._state.refuse_newer_tenants(uuid)
@@ -86,14 +86,14 @@ class Admission:
         if own.id in outlook.plan.over_ceiling:
             raise room.NoRoomError(
                 f"with a share of {own.wish.describe()} you would hold more than your ceiling of "
-                f"{self.rules.ceiling_of(own.owner).describe()}. End one of your jobs, or add --wait."
+                f"{self.rules.ceiling_of(own.owner).describe()}. End one of your jobs, or {patience}."
             )
         if sum(each.fits(own.wish) for each in outlook.rooms) >= own.wish.count:
             raise room.NoRoomError(
                 f"the room for a share of {own.wish.describe()} is kept for jobs that are ahead in the line, "
-                "which `aliquot ps` lists. Ask for less, or add --wait."
+                f"which `aliquot ps` lists. Ask for less, or {patience}."
             )
-        raise room.refusal(outlook.rooms, own.wish)
+        raise room.refusal(outlook.rooms, own.wish, patience)
 
     def still_allows(self, own: Waiter, allocation: Allocation) -> bool:
         """For a booking that has just been published: whether none that raced with it is in its way."""

@@ -67,15 +67,15 @@ class _Booking:
         self.admission.rules.refuse_oversized(self.wish, candidates, os.geteuid())
         self.waiter = applicant(self.tenant, run.name, run.command, self.wish)
 
-    def choose(self) -> dict[str, Share]:
+    def choose(self, patience: str) -> dict[str, Share]:
         outlook = self.admission.look(self.waiter)
         outlook.line.tidy()
-        return self.admission.shares_for(self.waiter, outlook)
+        return self.admission.shares_for(self.waiter, outlook, patience)
 
     def still_fits(self, allocation: Allocation) -> bool:
         return self.admission.still_allows(self.waiter, allocation)
 
-    def _try_once(self) -> Allocation | None:
+    def _try_once(self, patience: str) -> Allocation | None:
         """None if someone else took the room meanwhile.
 
         A booking is published first and checked afterwards. The limiter does the same for memory that a
@@ -84,7 +84,7 @@ class _Booking:
         """
         run, state = self.run, self.state
         allocation = Allocation(
-            self.tenant, run.name, self.choose(), run.isolation, LocalRun(), self.wish.group
+            self.tenant, run.name, self.choose(patience), run.isolation, LocalRun(), self.wish.group
         )
         pipes = mps_keeper.find_or_start(state, allocation) if run.mps else None
         marks.mark_this_process(state.mark_for(allocation, (gpu.uuid for gpu in self.gpus)))
@@ -100,14 +100,15 @@ class _Booking:
         return None
 
     def book_now(self) -> Allocation:
+        patience = "wait longer" if self.run.wait else "add --wait"
         with booking_lock(self.state, _MPS_LOCK_TIMEOUT_SECONDS if self.run.mps else _LOCK_TIMEOUT_SECONDS):
             _remove_ended_tenants(self.state)
             for _ in range(_ATTEMPTS):
-                if allocation := self._try_once():
+                if allocation := self._try_once(patience):
                     Line(self.state).count_as_served(self.tenant)
                     return allocation
                 time.sleep(random.uniform(0, _LONGEST_BACK_OFF))
-        raise room.NoRoomError("other tenants took the room each time that it was free: add --wait")
+        raise room.NoRoomError(f"other tenants took the room each time that it was free: {patience}")
 
 
 @contextmanager
@@ -188,8 +189,8 @@ def _book_in_turn(run: Run, nvml: NVML, state: StateDirectory) -> Allocation:
                 return booking.book_now()
             except room.NoRoomError as error:
                 if wait.is_over:
-                    lines = (line.replace("add --wait", "wait longer") for line in error.lines)
-                    raise room.NoRoomError("gave up waiting, because " + next(lines), *lines) from error
+                    cause, *rest = error.lines
+                    raise room.NoRoomError(f"gave up waiting, because {cause}", *rest) from error
             # If a GPU is lost meanwhile, the next round does without it.
             with suppress(NVMLError):
                 wait.until_its_turn(booking.waiter, booking.admission)
@@ -215,12 +216,7 @@ def book_until_removed(run: Run, state: StateDirectory, tenant: str) -> Allocati
     """Books a share that no process holds. If this raises, the caller removes the tenant."""
     with survey.open_driver() as nvml:
         booking = _Booking(run, nvml, state, tenant)
-        try:
-            allocation = Allocation(tenant, run.name, booking.choose())
-        except room.NoRoomError as error:
-            raise room.NoRoomError(
-                *(line.replace("add --wait", "try later") for line in error.lines)
-            ) from error
+        allocation = Allocation(tenant, run.name, booking.choose("try later"))
         state.create_tenant(allocation)
         if not booking.still_fits(allocation):
             raise room.NoRoomError("another tenant took the room meanwhile: try again")

@@ -216,12 +216,12 @@ def _busyness(room: Room) -> tuple[int, ...]:
     return len(room.tenants), -room.device.free_compute, -room.device.free_memory, room.gpu.index
 
 
-def refusal(rooms: Sequence[Room], wish: Wish) -> NoRoomError:
-    """For a wish that too few of the rooms fit."""
+def refusal(rooms: Sequence[Room], wish: Wish, patience: str) -> NoRoomError:
+    """For a wish that too few of the rooms fit. `patience` is the last advice, such as "add --wait"."""
     rooms = [room for room in rooms if room.gpu.uuid in wish.shares]
     if sum(room.suits(wish) for room in rooms) >= wish.count:
         problem, fix = f"a share of {wish.describe()} does not fit:", "Ask for less"
     else:
         problem = "tenants that an earlier release started with --mps take no turns:"
         fix = "Restart them, add --mps"
-    return NoRoomError(problem, *(room.describe(wish) for room in rooms), f"{fix}, or add --wait.")
+    return NoRoomError(problem, *(room.describe(wish) for room in rooms), f"{fix}, or {patience}.")

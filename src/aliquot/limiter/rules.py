@@ -218,10 +218,8 @@ def _uid_of(name: str) -> int | None:
 
 
 def read(document: "Document") -> Rules:
-    written = document.decode(_Written, unknown="refuse-typos")
-    if document.warnings:
-        # A key that is skipped could be a ceiling that the administrator relies on.
-        raise InputError(document.warnings.pop(0).replace(", ignored", ": remove it"))
+    # A key that is skipped could be a ceiling that the administrator relies on.
+    written = document.decode(_Written, unknown="refuse")
     if written.kind != KIND:
         raise document.error(("kind",), f"start the file with the line 'kind: {KIND}'")
     if written.pool == []:

@@ -6,7 +6,7 @@ import yaml
 
 from aliquot.api.driver_pools import read_pool
 from aliquot.core.errors import InputError
-from aliquot.documents import Document, Meaning
+from aliquot.documents import Document, DocumentError, Meaning
 from aliquot.kube.kinds import NVIDIA_DRIVERS
 from aliquot.migration.hami import from_hami
 from aliquot.migration.inputs import Form, Inputs
@@ -94,10 +94,10 @@ def explain(document: Document) -> Meaning:
     try:
         plan = convert(inputs, "aliquot")
     except InputError as error:
+        if isinstance(error, DocumentError) and error.source == document.source:
+            raise
         # A file inside the values has a name and lines of its own.
-        raise (
-            error if str(error).startswith(document.source + ":") else document.error((), str(error))
-        ) from None
+        raise document.error((), str(error)) from None
     for line in plan.lost:
         document.warn((), f"after a migration: {line.removesuffix('.')}")
     summary = f"These are settings of {plan.products[0]}, which Aliquot does not read as they are."

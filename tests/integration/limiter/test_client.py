@@ -26,7 +26,7 @@ def test_a_refusal_is_an_exception_and_the_jobs_own_status_is_not(here, capfd):
     done = client.run(["sh", "-c", "echo ran; exit 75"], memory="1Gi", gpu=[0], stdout=subprocess.PIPE)
     assert (done.returncode, done.stdout) == (75, b"ran\n")
     with client.start(["cat"], memory="100%", stdin=subprocess.PIPE).process:
-        with pytest.raises(client.NoRoomError, match="gave up waiting"):
+        with pytest.raises(client.NoRoomError, match=r"(?s)gave up waiting.*or wait longer"):
             client.start(["true"], memory="1Gi", wait_timeout=0.01)
         with pytest.raises(client.InputError, match="has no unit"):
             client.start(["true"], memory="4096")

@@ -73,7 +73,7 @@ def test_what_a_person_may_never_have_is_refused_at_once(load):
     [
         ("everyon: {gpus: 1}", "did you mean 'everyone'"),
         ("everyone: {compute: 50}", "compute"),
-        ("limits: {gpus: 1}", "limits"),
+        ("limits: {gpus: 1}", "limits: unknown key: remove it"),
         ("everyone: {gpus: -1}", "not negative"),
         ("everyone: {memory: 50%}", "such as 40Gi"),
         ("default: {memory: 4096}", "has no unit"),
