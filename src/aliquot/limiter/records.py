@@ -101,8 +101,11 @@ class Usage:
 
     @property
     def seconds_idle(self) -> float | None:
-        """A tenant whose work waits for room on the card is not idle."""
-        return 0 if self.swapping.waiting and not self.swapping.stuck else self.seconds_since_work
+        """None if it has shown no work yet. A tenant whose work waits for room on the card is not idle."""
+        if self.swapping.waiting and not self.swapping.stuck:
+            return 0
+        signs = (self.seconds_since_work, self.seconds_since_launch)
+        return min((seconds for seconds in signs if seconds is not None), default=None)
 
     @property
     def device_memory(self) -> int:

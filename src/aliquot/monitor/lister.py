@@ -21,12 +21,7 @@ def describe_tenant(
     held, details = tenant.allocation, read_details(state, tenant.allocation.tenant)
     pids = sorted(census.members_of(tenant, container=details.container).all)
     age = None if tenant.started is None else max(time.time() - tenant.started, 0)
-    quiet = [
-        seconds
-        for usage in tenant.usage.values()
-        for seconds in (usage.seconds_since_work, usage.seconds_since_launch)
-        if seconds is not None
-    ]
+    quiet = [usage.seconds_idle for usage in tenant.usage.values() if usage.seconds_idle is not None]
     is_known = details.command and not details.without_arguments
     running = () if is_known or not pids else command_of(pids[0])
     named = named_shares.is_named_share(held.tenant)

@@ -58,3 +58,14 @@ def test_ps(tmp_path, swappable, on_host, cells):
     tenant = Tenant(Allocation("t", "server", {GPU.uuid: share}), {GPU.uuid: usage})
     listed = describe_tenant(tenant, StateDirectory(tmp_path), {GPU.uuid: GPU}, Census())
     assert cells in list(listing_lines(Listing(tenants=[listed]), None, "utf-8"))[1]
+
+
+@pytest.mark.parametrize(
+    ("swapping", "idle"),
+    [(Swapping(), 90), (Swapping(waiting=True), 0), (Swapping(waiting=True, stuck=True), 90)],
+)
+def test_ps_counts_idle_time_as_the_idle_timeout_does(tmp_path, swapping, idle):
+    usage = Usage(Share(GIB), (), 0, 0, 0, 0, 95, swapping=swapping, seconds_since_work=90)
+    tenant = Tenant(Allocation("t", "server", {GPU.uuid: usage.share}), {GPU.uuid: usage})
+    listed = describe_tenant(tenant, StateDirectory(tmp_path), {GPU.uuid: GPU}, Census())
+    assert listed.idle_seconds == usage.seconds_idle == idle
