@@ -83,8 +83,12 @@ class Agent:
         return 2 * _SOON_SECONDS if self.resources.problem or self.parts.vms.plugins.problem else None
 
     def _next_namespace(self, resource: str) -> str:
+        pods, cache = self.parts.cluster.pods.items.values(), self.parts.allocations
+        if not next_namespace(pods, cache.items, resource):
+            return ""
+        # The kubelet may have served that pod since the last pass.
         self.reconcile()
-        return next_namespace(self.parts.cluster.pods.items.values(), self.parts.allocations.items, resource)
+        return next_namespace(pods, cache.items, resource)
 
     def _audit(self, reading: Reading) -> None:
         if self.passed_once.is_set():
