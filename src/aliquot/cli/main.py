@@ -1,5 +1,6 @@
 """The `aliquot` command."""
 
+import gc
 import importlib
 import sys
 
@@ -50,7 +51,11 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        # Modules last as long as the process. Searching them for garbage takes a fifth of a short command.
+        gc.disable()
         command: click.Command = importlib.import_module(f"aliquot.cli.{cmd_name}").command
+        gc.freeze()
+        gc.enable()
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

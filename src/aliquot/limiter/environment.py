@@ -1,6 +1,5 @@
 """The library and the variables that make a tenant's processes load the limiter on one machine."""
 
-import hashlib
 import os
 import stat
 import tempfile
@@ -27,6 +26,9 @@ def _can_load_from(folder: Path) -> bool:
 
 def _lasting_copy(content: bytes) -> Path:
     """A copy of the limiter in a folder that no other user can change, or else the package's own file."""
+    # Loaded late, since few machines need it and OpenSSL comes with it.
+    import hashlib
+
     for home in (Path("/var/tmp"), Path(tempfile.gettempdir())):
         with suppress(OSError):
             if not _can_load_from(home) or not folders.is_safe(home, of_the_system=True):
@@ -50,7 +52,7 @@ def place_limiter(folder: Path) -> None:
     content = LIMITER.read_bytes()
     if _can_load_from(folder):
         with suppress(OSError):  # a link may still fit where a copy does not
-            replace_file(folder / LIMITER.name, content, 0o755)
+            folders.write_whole(folder / LIMITER.name, content, 0o755)
             return
     (folder / LIMITER.name).symlink_to(_lasting_copy(content))
 

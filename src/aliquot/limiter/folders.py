@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,3 +36,16 @@ def is_safe(folder: Path, *, of_the_system: bool = False) -> bool:
     owners = (0, os.geteuid(), _UNMAPPED_USER) if of_the_system else (0, os.geteuid())
     closed = status.st_mode & stat.S_ISVTX or not status.st_mode & stat.S_IWOTH
     return status.st_uid in owners and bool(closed)
+
+
+def write_whole(path: Path, content: bytes, mode: int) -> None:
+    """Readers never see a part. It does not wait for a disk, since a tenant's files end with the boot."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as scratch:
+        try:
+            scratch.write(content)
+            scratch.flush()
+            os.fchmod(scratch.fileno(), mode)
+            Path(scratch.name).replace(path)
+        except OSError:
+            Path(scratch.name).unlink()
+            raise

@@ -19,7 +19,6 @@ If these files are removed, the tenant's processes put them back: see native/lim
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,18 +97,6 @@ def _origin(path: Path) -> tuple[int | None, float | None]:
     return status.st_uid, status.st_ctime
 
 
-def _write_whole(path: Path, content: bytes, mode: int) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as scratch:
-        try:
-            scratch.write(content)
-            scratch.flush()
-            os.fchmod(scratch.fileno(), mode)
-            Path(scratch.name).replace(path)
-        except OSError:
-            Path(scratch.name).unlink()
-            raise
-
-
 class StateDirectory:
     """The files of all tenants of one machine. Other users may write there, so nothing read is trusted."""
 
@@ -183,7 +170,7 @@ class StateDirectory:
                 self._create_record(allocation.tenant, uuid, share, 0o666 if any_user else 0o644)
             # A container that restarts must not need room that its neighbours may have taken.
             if self.grant_of(allocation.tenant) != grant_files.parse_grant(text):
-                _write_whole(folder / "etc" / "grant", text.encode(), 0o444)
+                folders.write_whole(folder / "etc" / "grant", text.encode(), 0o444)
         except OSError as error:
             raise self.unusable(error) from error
 
@@ -191,7 +178,7 @@ class StateDirectory:
         """Its running processes take the new shares up by themselves."""
         text = grant_files.format_grant(allocation)
         try:
-            _write_whole(self.tenant_folder(allocation.tenant) / "etc" / "grant", text.encode(), 0o444)
+            folders.write_whole(self.tenant_folder(allocation.tenant) / "etc" / "grant", text.encode(), 0o444)
         except OSError as error:
             raise self.unusable(error) from error
 
@@ -200,7 +187,7 @@ class StateDirectory:
         listed = self._listed_record(tenant, uuid)
         apart = is_run_tenant(tenant) and not self.is_safe("gpus", uuid)
         if not (record := self._private_record(tenant, uuid) if apart else listed).exists():
-            _write_whole(record, records.blank_record(share), mode)
+            folders.write_whole(record, records.blank_record(share), mode)
             if apart:
                 listed.hardlink_to(record)
 
