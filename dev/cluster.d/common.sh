@@ -60,7 +60,11 @@ once() { # DIR CMD...: CMD fills DIR, unless some cluster has done so before or 
   ) 9>"$dir.lock"
 }
 
+# An unpacked cluster has no virtual environment.
+packed_python_path() { echo "$TOOLS/site:$REPO/src${PYTHONPATH:+:$PYTHONPATH}"; }
+
 with_tools() { # CMD...
+  ! is_unpacked || set -- PYTHONPATH="$(packed_python_path)" "$@"
   env -u http_proxy -u https_proxy -u HTTP_PROXY -u HTTPS_PROXY -u all_proxy -u ALL_PROXY \
     KUBECONFIG="$PKI/admin.conf" KUBECACHEDIR="$RUN/.kube" PATH="$TOOL_PATH:$REPO/.venv/bin:$PATH" "$@"
 }

@@ -115,7 +115,7 @@ cmd_test() { # PYTEST ARGS
   [[ $* == *tests/* ]] || set -- tests/e2e "$@"
   export STATE CACHE
   if is_unpacked; then
-    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$TOOLS/site:$REPO/src python3 -m pytest -p no:cacheprovider "$@"
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(packed_python_path) python3 -m pytest -p no:cacheprovider "$@"
   else
     .venv/bin/pytest "$@"
   fi

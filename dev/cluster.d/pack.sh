@@ -72,7 +72,8 @@ check_unpacked() {
 }
 
 assemble_image() { # DIR
-  python3 "$SELF.d/host_image.py" "$1/root" --tools "$TOOLS" --package "$REPO/src/aliquot"
+  # With that variable, the bytecode would be written outside the image.
+  env -u PYTHONPYCACHEPREFIX python3 "$SELF.d/host_image.py" "$1/root" --tools "$TOOLS" --package "$REPO/src/aliquot"
   # A base is an archive's blobs in one folder, with the manifest under a fixed name.
   mkdir "$1/layout"
   oci "$IMAGE" --layer "$1/root" | tar -x -C "$1/layout" --transform 's|.*/||'
