@@ -1,9 +1,20 @@
-"""What a pod with a share must see of a real card."""
+"""Sharing a real card, and what a pod with a share must see of it."""
 
-from tests.e2e.node_programs import filled
+from contextlib import contextmanager
 
+from tests.e2e.node_programs import filled, gpus
+
+NODE = "node-1"
+FRACTIONAL = "sharing: {fractional: {resources: [{name: nvidia.com/gpu, replicas: 10}]}}"
 # A context and the last 64 MiB block that did not fit.
 UNUSABLE_MIB = 800
+
+
+@contextmanager
+def fractional(cluster):
+    with cluster.configured({NODE: FRACTIONAL}):
+        cluster.wait_offering(NODE, 10 * len(gpus(cluster, NODE)))
+        yield
 
 
 def assert_refused_at(pods, name, gib):

@@ -5,9 +5,7 @@ import pytest
 from tests.e2e.dra import by_claims, create_with_claim, listed
 from tests.e2e.node_programs import FILL_AND_HOLD
 from tests.e2e.waiting import wait_for
-from tests.gpu.shares import assert_refused_at
-
-NODE = "node-1"
+from tests.gpu.shares import NODE, assert_refused_at
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import pytest
 
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import RESTRICTED, VECTOR_ADD, Pods, container
+from tests.gpu.shares import NODE
 
 HERE = Path(__file__).parent
-NODE = "node-1"
 CHECKS = ("machine-code", "ptx", "cublas", "nvidia-smi")
 TIME_SLICED = "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}"
 

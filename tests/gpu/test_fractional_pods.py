@@ -8,10 +8,8 @@ import pytest
 from tests.e2e.node_programs import FILL_AND_HOLD, gpus
 from tests.e2e.swapping import assert_two_pods_swap_and_lose_nothing
 from tests.e2e.workloads import container
-from tests.gpu.shares import assert_refused_at
+from tests.gpu.shares import NODE, assert_refused_at, fractional
 
-NODE = "node-1"
-FRACTIONAL = "sharing: {fractional: {resources: [{name: nvidia.com/gpu, replicas: 10}]}}"
 # Both pods work from the same moment on the host's clock, so that each has a busy neighbour throughout.
 SPIN = """
 import sys, time
@@ -35,8 +33,7 @@ print("percent", kernels * 0.002 / 5 * 100)
 @pytest.fixture(scope="module")
 def one_card(cluster, host_gpus):
     """The annotations that keep pods on the first card of a node that has been made fractional."""
-    with cluster.configured({NODE: FRACTIONAL}):
-        cluster.wait_offering(NODE, 10 * len(host_gpus))
+    with fractional(cluster):
         yield {"nvidia.com/use-gpuuuid": host_gpus[0][0]}
 
 
@@ -50,6 +47,7 @@ def test_two_pods_are_each_refused_at_their_own_limit(one_card, pods):
 def test_two_pods_that_do_not_fit_together_swap(one_card, cluster, pods):
     card = gpus(cluster, NODE)[0]
     assert_two_pods_swap_and_lose_nothing(pods, NODE, card["uuid"], card["memoryMiB"])
+    print(*re.findall(r"^aliquot_tenant_swap.*", cluster.scrape("agent", NODE), re.MULTILINE), sep="\n")
 
 
 def test_two_pods_get_their_own_part_of_the_time(one_card, pods):

@@ -1,11 +1,12 @@
 """Pods are clients of the driver's own MPS daemon, and are each held to their slice."""
 
+import subprocess
+
 from tests.e2e.node_programs import FILL_AND_HOLD, IS_MPS_CLIENT
 from tests.e2e.waiting import wait_for
 from tests.e2e.workloads import RESTRICTED, container
-from tests.gpu.shares import assert_refused_at
+from tests.gpu.shares import NODE, assert_refused_at
 
-NODE = "node-1"
 SLICES = """
 sharing:
   mps:
@@ -27,4 +28,6 @@ def test_pods_of_two_users_are_each_refused_at_their_own_slice(cluster, pods):
             assert pods.exec(f"gib-{gib}", *IS_MPS_CLIENT) == "1\n"
             assert "no MPS control daemon" not in pods.logs(f"gib-{gib}")
         pods.clear()
-    wait_for(lambda: not cluster.our_pods("mps"), "the daemon's pod to go")
+    # The daemon's pod may stay, for the next member of an earlier overlap group.
+    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    wait_for(lambda: not subprocess.check_output(query).strip(), "the server to leave the card")
