@@ -47,7 +47,7 @@ struct aq_segment *aq_begin_delay(struct aq_lane *lane) {
     struct aq_delays *delays = &lane->delays;
     if (!delays->wanted || !(delays->totals = delays->totals ?: calloc(REMEMBERED, sizeof *delays->totals))) return NULL;
     measure(lane);
-    struct aq_segment *delay = aq_take_spare(lane->timer, false);
+    struct aq_segment *delay = aq_take_spare(lane, false);
     return delay ? record(lane, delay, delay->start) : NULL;
 }
 

@@ -11,6 +11,7 @@
 #define DEFAULT_QUEUES 8
 #define DEFAULT_QUEUES_UNDER_MPS 2
 #define POLLING_SPELL (10 * AQ_SECOND)
+#define RESERVED_SPARES 32
 
 static int count_queues(const struct aq_gpu *gpu) {
     int given = atoi(getenv("CUDA_DEVICE_MAX_CONNECTIONS") ?: "");
@@ -92,15 +93,38 @@ static bool create_events(struct aq_timer *timer, struct aq_segment *segment, un
     return created;
 }
 
-struct aq_segment *aq_take_spare(struct aq_timer *timer, bool polled) {
-    struct aq_segment *segment = timer->spares[polled];
-    if (segment) {
-        timer->spares[polled] = segment->next;
-    } else if (!(segment = calloc(1, sizeof *segment)) ||
-               !create_events(timer, segment, polled ? CU_EVENT_DISABLE_TIMING : CU_EVENT_DEFAULT)) {
-        free(segment);
-        return NULL;
+static void stock_spares(struct aq_timer *timer, bool polled, int count) {
+    while (timer->spare_counts[polled] < count) {
+        struct aq_segment *segment = calloc(1, sizeof *segment);
+        if (!segment || !create_events(timer, segment, polled ? CU_EVENT_DISABLE_TIMING : CU_EVENT_DEFAULT)) return free(segment);
+        segment->polled = polled;
+        aq_keep_spare(timer, segment);
     }
+}
+
+static int64_t unfinished_since(const struct aq_lane *lane) {
+    return lane->oldest || lane->open || lane->enqueuing ? lane->progress_at : INT64_MAX;
+}
+
+static bool another_has_waited_longer(const struct aq_lane *own) {
+    for (const struct aq_lane *lane = own->gate->lanes; lane; lane = lane->next)
+        if (lane->timer == own->timer && unfinished_since(lane) < unfinished_since(own)) return true;
+    return false;
+}
+
+/* Making an event blocks for as long as another thread stands at a full stream, which the launch at hand may be
+ * about to free. So the stream that has waited longest makes them, and keeps a reserve for the others. */
+struct aq_segment *aq_take_spare(const struct aq_lane *lane, bool polled) {
+    struct aq_timer *timer = lane->timer;
+    if (timer->spare_counts[polled] < RESERVED_SPARES && !another_has_waited_longer(lane)) {
+        stock_spares(timer, false, RESERVED_SPARES);
+        stock_spares(timer, true, RESERVED_SPARES);
+    }
+    stock_spares(timer, polled, 1);
+    struct aq_segment *segment = timer->spares[polled];
+    if (!segment) return NULL;
+    timer->spares[polled] = segment->next;
+    timer->spare_counts[polled]--;
     *segment = (struct aq_segment){.start = segment->start, .end = segment->end, .polled = polled};
     return segment;
 }
@@ -108,6 +132,7 @@ struct aq_segment *aq_take_spare(struct aq_timer *timer, bool polled) {
 void aq_keep_spare(struct aq_timer *timer, struct aq_segment *segment) {
     segment->next = timer->spares[segment->polled];
     timer->spares[segment->polled] = segment;
+    timer->spare_counts[segment->polled]++;
 }
 
 bool aq_polls(const struct aq_lane *own, int64_t now) {
@@ -120,7 +145,7 @@ bool aq_polls(const struct aq_lane *own, int64_t now) {
 }
 
 bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now) {
-    struct aq_segment *segment = aq_take_spare(lane->timer, aq_polls(lane, now));
+    struct aq_segment *segment = aq_take_spare(lane, aq_polls(lane, now));
     if (!segment) return false;
     segment->work = work;
     segment->turn = lane->turn;

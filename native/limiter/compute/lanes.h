@@ -21,8 +21,8 @@ void aq_end_enqueuing(struct aq_lane *lane);
 /* Lets go of the lock until no other thread is enqueuing. False if that takes longer than `patience`. */
 bool aq_await_lane(struct aq_lane *lane, int64_t patience);
 
-/* A pair of events. NULL if they cannot be made. */
-struct aq_segment *aq_take_spare(struct aq_timer *timer, bool polled);
+/* A pair of events for the lane. NULL if they cannot be made. */
+struct aq_segment *aq_take_spare(const struct aq_lane *lane, bool polled);
 void aq_keep_spare(struct aq_timer *timer, struct aq_segment *segment);
 
 /* Whether its segments do without time stamps, because another stream may come to share its hardware queue. */

@@ -34,6 +34,7 @@ struct aq_timer {
     struct aq_timer *next;
     CUcontext context;
     struct aq_segment *spares[2]; /* by `polled` */
+    int spare_counts[2];
     CUevent anchor;
     int64_t anchor_time; /* 0 until the anchor has been recorded */
     int queues;          /* that the hardware has for the context's streams */

@@ -229,6 +229,8 @@ CUstream engine_busy_streams(CUdevice device);
 bool engine_has_reached(struct position position);
 // These let go of the lock while they wait.
 void engine_wait_for_room(CUstream stream);
+// A call that waits for room holds a lock of the real driver's, which making an event needs.
+void engine_wait_for_submitters(void);
 void engine_wait(struct position position);
 void engine_drain(CUcontext context);
 

@@ -257,8 +257,16 @@ void engine_wait(struct position position) {
   for (uint64_t due; due = advance_all(), !has_passed(position);) rest(due);
 }
 
+static unsigned waiting_for_room;
+
 void engine_wait_for_room(CUstream stream) {
+  waiting_for_room++;
   for (uint64_t due; due = advance_all(), stream->head && stream->depth > QUEUE_DEPTH;) rest(due);
+  waiting_for_room--;
+}
+
+void engine_wait_for_submitters(void) {
+  while (waiting_for_room) rest(0);
 }
 
 void engine_drain(CUcontext context) {

@@ -1,7 +1,10 @@
 #include "driver.h"
 
 CUresult cuEventCreate(CUevent *result, unsigned flags) {
-  ENTER_CONTEXT();
+  ENTER();
+  engine_wait_for_submitters();
+  CUcontext context;
+  TRY(context_current(&context));
   REQUIRE(result && flags < 2 * CU_EVENT_INTERPROCESS, INVALID_VALUE);
   *result = object_new(EVENT, sizeof **result, context);
   (*result)->flags = flags;
