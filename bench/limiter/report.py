@@ -92,6 +92,7 @@ def shares(results):
         return f"{' / '.join(f'{part:.1f}' for part in row[system])} = {sum(row[system]):.1f}"
 
     _table("% of GPU time", _each({mix: row for mix, row in results.items() if Bare.name in row}, describe))
+    _table("Alone", _each(results["alone"], lambda row, figure: f"{row[figure]:.1f}"))
 
 
 def tail(results):

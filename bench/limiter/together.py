@@ -49,11 +49,12 @@ def race(workers, names, warm_up, seconds):
     return [worker.receive() for worker in workers]
 
 
-def _steps_per_gpu_second(card, worker, name):
+def _alone(card, worker, name):
+    """Steps for each second of GPU time, and the percent of the GPU that its host can keep busy."""
     times = window(0.4, 1)
     worker.send(run=name, times=times)
     busy = card.busy_percent(*times[1:])
-    return worker.receive()["rate"] * 100 / busy
+    return {"steps per GPU second": worker.receive()["rate"] * 100 / busy, "% of GPU time": busy}
 
 
 def shares(card, systems, options):
@@ -65,12 +66,13 @@ def shares(card, systems, options):
                 for mix, names in MIXES.items():
                     load(workers, names)
                     for worker, name in zip(workers, names, strict=True):
-                        alone[name] = alone.get(name) or _steps_per_gpu_second(card, worker, name)
+                        alone[name] = alone.get(name) or _alone(card, worker, name)
                     runs = race(workers, names, 1, options.seconds)
                     results[mix][system.name] = [
-                        100 * run["rate"] / alone[name] for run, name in zip(runs, names, strict=True)
+                        100 * run["rate"] / alone[name]["steps per GPU second"]
+                        for run, name in zip(runs, names, strict=True)
                     ]
-    return results | {"steps per GPU second": alone}
+    return results | {"alone": alone}
 
 
 def _serve_beside(server, background, name, seconds):
