@@ -47,7 +47,8 @@ def test_two_pods_are_each_refused_at_their_own_limit(one_card, pods):
 def test_two_pods_that_do_not_fit_together_swap(one_card, cluster, pods):
     card = gpus(cluster, NODE)[0]
     assert_two_pods_swap_and_lose_nothing(pods, NODE, card["uuid"], card["memoryMiB"])
-    print(*re.findall(r"^aliquot_tenant_swap.*", cluster.scrape("agent", NODE), re.MULTILINE), sep="\n")
+    for metric in ("aliquot_tenant_swaps_total", "aliquot_tenant_swap_wait_seconds_total"):
+        print(metric, cluster.metric(metric, "pod", "agent", NODE))
 
 
 def test_two_pods_get_their_own_part_of_the_time(one_card, pods):
