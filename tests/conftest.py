@@ -1,9 +1,15 @@
+import gc
 import itertools
+import os
 import signal
+import sys
 
 import pytest
 
 from aliquot.sim.node import SimulatedNode
+
+# Otherwise, where Python has been told to keep no bytecode, each worker rewrites all assertions anew.
+sys.dont_write_bytecode = False
 
 
 def pytest_configure():
@@ -16,6 +22,25 @@ def pytest_configure():
     for number, handler in defaults.items():
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected lasts for the session, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _without_waiting_for_the_disk():
+    """No test cuts the power. The programs that tests start still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture

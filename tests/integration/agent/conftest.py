@@ -11,6 +11,8 @@ import pytest
 from aliquot.agent import cache, driver, mig
 from aliquot.agent import node as node_module
 from aliquot.agent.dra import claims
+from aliquot.agent.mps import daemon
+from aliquot.agent.mps import running as running_server
 from aliquot.agent.pods import read_gpu_pod
 from aliquot.agent.report import NodeObject
 from aliquot.agent.settings import Settings
@@ -29,6 +31,8 @@ class Node:
     def __init__(self, simulated, monkeypatch, **settings):
         self.assignments, self.claims, self.published, self.tasks = [], {}, None, []
         monkeypatch.setattr(driver, "READ_SECONDS", 0.02)
+        monkeypatch.setattr(daemon, "_LOOK_SECONDS", 0.02)
+        monkeypatch.setattr(running_server, "_LOOK_SECONDS", 0.02)
         monkeypatch.setattr(mig, "SETTLE_SECONDS", 0)
         monkeypatch.setattr(claims, "PATIENCE_SECONDS", -1)
         monkeypatch.setattr(node_module, "_PREPARE_SECONDS", -1)

@@ -174,7 +174,10 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(simulated_node, running, tmp_path, tmp_path_factory):
+def cluster(simulated_node, running, tmp_path, tmp_path_factory, monkeypatch):
+    # `place` adds a pod only after the agent's choice, so waiting for it would be in vain.
+    monkeypatch.setattr("aliquot.agent.resources._POD_LOOK_SECONDS", 0)
+
     @asynccontextmanager
     async def run(gpus="2xA100"):
         simulated = simulated_node(gpus)

@@ -36,7 +36,6 @@ def killed_at(call_number, function):
             return call
 
         try:
-            os.fsync = lambda descriptor: None
             for name in ("fchmod", "replace", "unlink"):
                 setattr(os, name, deadly(getattr(os, name)))
             function()
