@@ -29,6 +29,9 @@ struct resting {
 
 static struct aq_pool *pools;
 static struct resting *newest[AQ_MAX_GPUS];
+/* Their events are used again, because making or destroying one blocks while any thread waits on a full stream.
+ * For the same reason nothing is queued under the lock. */
+static struct resting *spares;
 
 static struct aq_pool *pool_for(CUmemoryPool handle) {
     struct aq_pool *pool = pools;
@@ -57,17 +60,20 @@ static void leave_pool(struct aq_buffer *buffer) { count(buffer->pool, -in_use(b
 
 static bool has_passed(const struct resting *resting) { return aq_cuda.cuEventQuery(resting->event) != CUDA_ERROR_NOT_READY; }
 
-static struct aq_buffer *wake(struct resting **link, bool event_exists) {
-    struct resting *resting = *link;
-    struct aq_buffer *buffer = resting->buffer;
-    *link = resting->next;
-    if (event_exists) aq_cuda.cuEventDestroy_v2(resting->event);
-    free(resting);
-    return buffer;
+static void push(struct resting **list, struct resting *resting) {
+    resting->next = *list;
+    *list = resting;
 }
 
-static void release(struct resting **link, bool event_exists) {
-    struct aq_buffer *buffer = wake(link, event_exists);
+static struct resting *take(struct resting **link) {
+    struct resting *resting = *link;
+    if (resting) *link = resting->next;
+    return resting;
+}
+
+static void release(struct resting **link) {
+    struct aq_buffer *buffer = (*link)->buffer;
+    push(&spares, take(link));
     count(buffer->pool, 0, -buffer->capacity);
     buffer->pool = NULL;
     aq_delete_buffer(buffer);
@@ -79,7 +85,7 @@ static void release_passed(const struct aq_gpu *gpu, const struct aq_pool *only,
         const struct aq_pool *pool = (*link)->buffer->pool;
         bool surplus = !pool || !pool->handle || (uint64_t)pool->reserved > (keep ? *keep : pool->release_threshold);
         if ((!only || pool == only) && (surplus || (*link)->since < time) && has_passed(*link))
-            release(link, true);
+            release(link);
         else
             link = &(*link)->next;
     }
@@ -98,10 +104,16 @@ void aq_end_resting(struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcontext),
             const struct aq_buffer *buffer = (*link)->buffer;
             bool event_ended = (*link)->gpu == gpu && has_ended((*link)->context, ended);
             if (event_ended || (buffer->gpu == gpu && buffer->context && has_ended(buffer->context, ended)))
-                release(link, !event_ended);
+                release(link);
             else
                 link = &(*link)->next;
         }
+    }
+    for (struct resting **link = &spares; *link;) {
+        if ((*link)->gpu == gpu && has_ended((*link)->context, ended))
+            free(take(link));
+        else
+            link = &(*link)->next;
     }
 }
 
@@ -109,7 +121,8 @@ static bool rests_on(const struct resting *resting, CUstream stream) {
     return resting->stream == stream && (stream != CU_STREAM_PER_THREAD || pthread_equal(resting->thread, pthread_self()));
 }
 
-/* Waiting for the event makes any buffer safe. Taking only these adds no wait that the program did not have. */
+/* Waiting for the event makes any buffer safe. Taking only these adds no wait that the program did not have.
+ * It lets go of the lock for the wait. */
 static struct aq_buffer *reuse(const struct aq_gpu *gpu, struct aq_pool *pool, size_t size, CUstream stream) {
     struct resting **best = NULL;
     for (struct resting **link = &newest[gpu->device]; *link; link = &(*link)->next) {
@@ -120,8 +133,14 @@ static struct aq_buffer *reuse(const struct aq_gpu *gpu, struct aq_pool *pool, s
         if (rests_on(*link, stream) || has_passed(*link)) best = link;
         if (best == link && !waste) break;
     }
-    if (!best || aq_cuda.cuStreamWaitEvent(stream, (*best)->event, 0) != CUDA_SUCCESS) return NULL;
-    struct aq_buffer *buffer = wake(best, true);
+    if (!best) return NULL;
+    struct resting *resting = take(best);
+    struct aq_buffer *buffer = resting->buffer;
+    pthread_mutex_unlock(&aq_blocks_lock);
+    CUresult status = aq_cuda.cuStreamWaitEvent(stream, resting->event, 0);
+    pthread_mutex_lock(&aq_blocks_lock);
+    push(status ? &newest[gpu->device] : &spares, resting);
+    if (status) return NULL;
     buffer->freed = false;
     buffer->range.size = size; /* within its capacity, so its place among the others stays */
     count(pool, in_use(buffer), 0);
@@ -172,21 +191,46 @@ CUresult aq_swap_allocate_from_pool(AQ_REAL(cuMemAllocFromPoolAsync) real, CUdev
     return gpu ? AQ_RESIDENT(allocate(gpu, pool, out, size, stream)) : aq_allocate_from_pool(real, out, size, pool, stream);
 }
 
-static CUresult lay_to_rest(struct aq_buffer *buffer, CUstream stream) {
-    struct resting draft = {.buffer = buffer, .stream = stream, .thread = pthread_self(), .since = aq_now()}, *resting = NULL;
-    if (!(draft.gpu = aq_gpu_of_stream(stream, &draft.context))) return CUDA_ERROR_INVALID_CONTEXT;
-    CUresult status = aq_cuda.cuCtxPushCurrent_v2(draft.context);
+static CUresult new_resting(const struct aq_gpu *gpu, CUcontext context, struct resting **out) {
+    CUevent event;
+    CUresult status = aq_cuda.cuCtxPushCurrent_v2(context);
     if (status) return status;
-    if (!(status = aq_cuda.cuEventCreate(&draft.event, CU_EVENT_DISABLE_TIMING))) {
-        status = aq_cuda.cuEventRecord(draft.event, stream);
-        if (!status && !(resting = malloc(sizeof *resting))) status = CUDA_ERROR_OUT_OF_MEMORY;
-        if (status) aq_cuda.cuEventDestroy_v2(draft.event);
+    if (!(status = aq_cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING))) {
+        if ((*out = malloc(sizeof **out)))
+            **out = (struct resting){.event = event, .gpu = gpu, .context = context};
+        else
+            aq_cuda.cuEventDestroy_v2(event), status = CUDA_ERROR_OUT_OF_MEMORY;
     }
-    aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
+    aq_cuda.cuCtxPopCurrent_v2(&context);
+    return status;
+}
+
+static CUresult record(const struct resting *resting, CUstream stream) {
+    CUresult status = aq_cuda.cuCtxPushCurrent_v2(resting->context);
     if (status) return status;
-    draft.next = newest[buffer->gpu->device];
-    *(newest[buffer->gpu->device] = resting) = draft;
+    status = aq_cuda.cuEventRecord(resting->event, stream);
+    aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
+    return status;
+}
+
+/* It lets go of the lock while the driver has the event. */
+static CUresult lay_to_rest(struct aq_buffer *buffer, CUstream stream) {
+    CUcontext context;
+    const struct aq_gpu *gpu = aq_gpu_of_stream(stream, &context);
+    if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+    struct resting **link = &spares;
+    while (*link && (*link)->context != context) link = &(*link)->next;
+    struct resting *resting = take(link);
     buffer->freed = true;
+    pthread_mutex_unlock(&aq_blocks_lock);
+    CUresult status = (resting ? CUDA_SUCCESS : new_resting(gpu, context, &resting)) ?: record(resting, stream);
+    pthread_mutex_lock(&aq_blocks_lock);
+    if (resting) push(status ? &spares : &newest[buffer->gpu->device], resting);
+    if (status) return buffer->freed = false, status;
+    resting->buffer = buffer;
+    resting->stream = stream;
+    resting->thread = pthread_self();
+    resting->since = aq_now();
     count(buffer->pool, -in_use(buffer), 0);
     return CUDA_SUCCESS;
 }
