@@ -164,6 +164,7 @@ bool aq_record_in_use(int fd) { return aq_shared_or_locked(fd, AQ_BOOKING_LOCK, 
 
 /* Read in one go, so that a piece that is being swapped is not seen on both sides or on neither. */
 struct middle {
+    int64_t outside;
     struct aq_swap_claim claim;
     struct aq_member members[AQ_MEMBERS];
     char gap[offsetof(struct aq_record, slots) - offsetof(struct aq_record, members[AQ_MEMBERS])];
@@ -184,6 +185,7 @@ static void read_borrower(const struct middle *part, uint64_t living, const stru
         .whole_since = part->claim.whole_since > now ? 0 : aq_max(part->claim.whole_since, 0),
         .busy_until = aq_max(part->claim.busy_until, 0),
         .time_per_gib = aq_clamp(part->claim.time_per_gib, 0, AQ_SECOND),
+        .outside = aq_clamp(part->outside, 0, MOST_BYTES),
         .displaced = part->claim.displaced,
     };
     for (const struct aq_member *member = part->members; living; member++, living >>= 1) {
@@ -192,6 +194,7 @@ static void read_borrower(const struct middle *part, uint64_t living, const stru
         one->movable = aq_min(one->movable + aq_clamp(member->movable, 0, MOST_BYTES), MOST_BYTES);
         one->wanted = aq_min(one->wanted + member->wanted_mib * AQ_MIB, MOST_BYTES);
         one->stopped |= member->state && member->alive_until < now;
+        one->moving |= member->state == AQ_MOVING && member->alive_until >= now;
     }
     one->stuck = one->stopped || now < part->claim.stuck_until;
 }
@@ -207,7 +210,7 @@ void aq_read_holding(int fd, int64_t own_slot, struct aq_holding *holding) {
     if (pread(fd, &start, sizeof start, 0) != sizeof start || start.head.magic != AQ_RECORD_MAGIC) return;
     holding->limit = aq_clamp(start.memory_limit, 0, MOST_BYTES);
     struct middle middle = {0};
-    if (pread(fd, &middle, sizeof middle, offsetof(struct aq_record, swap)) < 0) return;
+    if (pread(fd, &middle, sizeof middle, offsetof(struct aq_record, outside)) < 0) return;
     uint64_t living = 0;
     for (int64_t index = 0; index < aq_min(start.slots_used, AQ_SLOTS); index++) {
         struct aq_slot slot;

@@ -101,7 +101,8 @@ struct aq_record {
     /* GPU time in graphs that were launched below a higher priority, by whether they could stop for it. */
     _Atomic int64_t graph_time_with_doors, graph_time_without_doors;
     struct aq_membership membership;
-    uint8_t spare[1024 - 208];
+    uint8_t spare[1016 - 208];
+    _Atomic int64_t outside; /* what a tenant that can swap last found on the card beyond all ledgers */
     struct aq_swap_claim swap;
     struct aq_member members[AQ_MEMBERS];
     uint8_t reserved[4096 - 3168 - 16];

@@ -17,6 +17,8 @@
 /* Programs outside any tenant ask nobody, so a newer figure for them would promise nothing more. */
 #define OUTSIDE_INTERVAL (20 * AQ_MS)
 #define IDLE_OUTSIDE_INTERVAL (500 * AQ_MS)
+/* The driver takes some MiB for each new process, and charges them to nobody. Borrowers leave this much for that. */
+#define MARGIN (64 * AQ_MIB)
 
 /* The other tenants of a GPU. */
 struct census {
@@ -25,6 +27,8 @@ struct census {
     int64_t borrowed, headroom; /* the part of that which can be swapped out, and the most that one of them may have */
     struct aq_survey *survey;   /* where to list those, if anywhere */
     int64_t on_card; /* what NVML should show for them and for us */
+    int64_t outside; /* the most that one who waits for room has measured beyond that */
+    bool moving;
     uint64_t listing;
     size_t counted_count;
     uint64_t counted[AQ_MAX_MARKS]; /* the tenants of `aliquot run` among them, and we if we are one */
@@ -53,6 +57,8 @@ static void count_borrower(const char *tenant, const struct aq_holding *holding,
     one.booked = booked;
     census->borrowed = aq_min(census->borrowed + aq_min(aq_borrowed(&one), one.movable), AQ_NO_LIMIT);
     census->headroom = aq_max(census->headroom, holding->limit - booked);
+    if (one.waiting_since && !one.stopped) census->outside = aq_max(census->outside, one.outside);
+    census->moving |= one.moving;
     struct aq_survey *survey = census->survey;
     if (!survey || survey->card.count == AQ_MAX_BORROWERS) return;
     snprintf(survey->names[survey->card.count], AQ_TENANT_SIZE, "%.199s", tenant);
@@ -148,11 +154,20 @@ static void measure_outside(struct aq_gpu *gpu, struct census *census) {
     memo->measured_at = aq_now();
 }
 
+static bool is_taking(struct aq_gpu *gpu) {
+    pthread_mutex_lock(&gpu->ledger.lock);
+    bool taking = gpu->ledger.pending;
+    pthread_mutex_unlock(&gpu->ledger.lock);
+    return taking;
+}
+
 /* With the memo's lock. Gives what the others have booked. */
 static int64_t look(struct aq_gpu *gpu, struct aq_survey *survey, int64_t interval, struct census *census) {
     take_census(gpu, survey, census);
     int64_t booked = census->booked + booked_by_marks(gpu, census);
     if (!booked || aq_now() - gpu->room.measured_at <= interval) return booked;
+    /* Pieces on their way are in the ledgers and not on the card, so a reading would come out too low. */
+    if (survey && gpu->room.capacity && (census->moving || is_taking(gpu))) return booked;
     measure_outside(gpu, census);
     return census->booked + booked_by_marks(gpu, census);
 }
@@ -187,7 +202,10 @@ void aq_survey_card(struct aq_gpu *gpu, bool short_of_room, struct aq_survey *su
     self->booked = self->booked ?: gpu->booked;
     self->on_card = own.held;
     int64_t capacity = booked && memo->capacity ? memo->capacity : AQ_NO_LIMIT;
-    survey->card.spare = capacity - booked - census.beyond - memo->outside - aq_max(self->booked, self->on_card);
+    /* One that waits is believed. Or it would wait on for the last MiB, which its neighbours took to be free. */
+    if (gpu->swaps) gpu->file.record->outside = memo->outside;
+    int64_t outside = aq_max(memo->outside, census.outside) + MARGIN;
+    survey->card.spare = capacity - booked - census.beyond - outside - aq_max(self->booked, self->on_card);
     pthread_mutex_unlock(&memo->lock);
     survey->taken_at = aq_now();
 }

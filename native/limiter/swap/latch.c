@@ -15,7 +15,7 @@ static _Atomic CUresult failure;
 static _Atomic uint32_t openings, drain_requests, drains;
 static _Atomic int64_t last_call, first_held_at, drain_began;
 
-void aq_note_activity(void) { atomic_store_explicit(&last_call, aq_roughly_now(), memory_order_relaxed); }
+void aq_note_activity(void) { atomic_store_explicit(&last_call, aq_now(), memory_order_relaxed); }
 
 static bool take_pass(void) { return passes && atomic_exchange(&passes, 0); }
 

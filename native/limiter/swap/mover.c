@@ -52,6 +52,7 @@ static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool stopped;
 static enum aq_member_state state = AQ_OPEN;
 static int64_t patience = AQ_LEAST_PATIENCE, drain_bound = FIRST_DRAIN, started_at, shut_at, draining_since, step_at;
+static int64_t published_at; /* decisions are made as of then, so that a slow look does not make a busy tenant idle */
 static int64_t worked_until; /* its last call before the last drain ended */
 static bool came_from_host, has_just_given, failed;
 
@@ -59,8 +60,8 @@ static struct aq_swap_claim *claim_of(const struct card *card) { return &card->g
 static struct aq_borrower *self_on(struct card *card) { return &card->survey.card.all[0]; }
 
 static void publish(void) {
+    int64_t now = published_at = aq_now();
     struct aq_activity activity = aq_activity();
-    int64_t now = aq_now();
     int64_t busy_until = (activity.at_work || activity.held ? now : activity.last_call) + patience;
     EACH(card) {
         struct aq_member *member = aq_own_member(&card->gpu->file);
@@ -137,7 +138,7 @@ static void look_at_cards(struct view *view) {
         card->survey.card.count = 0;
         if (!waits && aq_tenant_held(gpu->file.record) <= claim_of(card)->booked) continue;
         aq_survey_card(gpu, waits, &card->survey);
-        aq_decide(&card->survey.card, card->survey.taken_at, &card->verdict);
+        aq_decide(&card->survey.card, published_at, &card->verdict);
         view->owes |= card->verdict.owed[0] > 0;
         for (size_t index = 0; index < card->survey.card.count; index++) {
             bool in_line = card->survey.card.all[index].waiting_since > 0;
@@ -215,6 +216,7 @@ static bool give_back(struct card *card) {
     struct aq_swap_claim *claim = claim_of(card);
     int64_t bytes = own_part(card->verdict.owed[0], card->gpu->ledger.movable, self_on(card)->movable), began = aq_now();
     int64_t stock = aq_host_stock(card->gpu);
+    if (card->verdict.first > 0) aq_ring_neighbour(card->gpu, card->survey.names[card->verdict.first]);
     pthread_mutex_lock(&aq_blocks_lock);
     int64_t moved = aq_move_out(card->gpu, bytes, publish);
     pthread_mutex_unlock(&aq_blocks_lock);
@@ -357,7 +359,11 @@ static int64_t look_and_act(void) {
         reopen(&view);
     }
     bool may_step = view.owes && view.held && view.states;
-    return expects_room || may_step ? EAGER_NAP : view.contended || view.owes || crediting ? CONTENDED_NAP : QUIET_NAP;
+    if (expects_room || may_step) return EAGER_NAP;
+    int64_t idle_in = claim_of(cards)->busy_until - aq_now();
+    if (view.others_wait && state == AQ_OPEN && claim_of(cards)->busy_until > published_at)
+        return aq_clamp(idle_in, EAGER_NAP, CONTENDED_NAP);
+    return view.contended || view.owes || crediting ? CONTENDED_NAP : QUIET_NAP;
 }
 
 static void *move(void *unused) {

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #define GIB (1024 * AQ_MIB)
-/* A round of turns is this many times as long as its swaps. */
-#define WORK_PER_SWAP 10
+/* A round of turns is this many times as long as its swaps. With the work that each one interrupts, they cost a tenth. */
+#define WORK_PER_SWAP 14
 #define HANDOVER (20 * AQ_MS)
 #define SHORTEST_TURN (100 * AQ_MS)
 /* How far each step of priority puts a tenant ahead in the line. It is bounded, so that none starves. */

@@ -12,7 +12,7 @@ enum { AQ_MAX_BORROWERS = 256 };
 /* Until a tenant has timed its own swaps. */
 #define AQ_USUAL_TIME_PER_GIB (30 * AQ_MS)
 /* A tenant counts as busy for its patience after its last call. */
-#define AQ_LEAST_PATIENCE (10 * AQ_MS)
+#define AQ_LEAST_PATIENCE (3 * AQ_MS)
 #define AQ_MOST_PATIENCE (2 * AQ_SECOND)
 
 /* One tenant on one card. Sizes are in bytes, for all of its living processes. */
@@ -21,9 +21,11 @@ struct aq_borrower {
     int priority, percent;
     int64_t booked, on_card, on_host, movable;
     int64_t wanted;        /* for allocations that wait */
+    int64_t outside;       /* what it has measured on the card beyond all tenants */
     int64_t waiting_since; /* 0 unless it lacks room on one of its cards */
     int64_t whole_since, busy_until, time_per_gib;
     bool displaced; /* it had work when it left the card */
+    bool moving;    /* what it holds is changing */
     bool stopped;   /* one of its processes does not answer */
     bool stuck;     /* that, or its work does not end */
 };

@@ -83,17 +83,17 @@ def test_from_python(machine):
 
 
 def test_shrinking_a_tenant_that_can_swap_moves_the_rest_once_the_room_is_filled(machine):
-    """At first the two fill the card exactly, and both borrow. A context takes 100 MiB."""
+    """At first both borrow, and fill the card up to its margin of 64 MiB. A context takes 100 MiB."""
     first, second = (
         machine.run(f"--name {name} --memory {mib}Mi --memory-limit 384Mi", actor=SWAP_ACTOR).started()
         for name, mib in [("first", 328), ("second", 128)]
     )
     card = machine.capacity() // MIB
-    machine.run(f"--memory {card - 328 - 128 - 256}Mi").ready()
+    machine.run(f"--memory {card - 328 - 128 - 256 - 64}Mi").ready()
     for actor in (first, second):
         actor("take(256)")
     assert [read_usage(actor.record).swapping.bytes_out for actor in (first, second)] == [0, 0]
-    assert not machine.fits("--memory 200Mi")
+    assert not machine.fits("--memory 264Mi")
 
     for words, said in [
         ("--memory 64Mi", "100 MiB of its memory cannot"),
@@ -102,8 +102,8 @@ def test_shrinking_a_tenant_that_can_swap_moves_the_rest_once_the_room_is_filled
         result = resize(machine, "second", *words.split())
         assert (result.returncode, said in result.stderr) == (1, True), result.stderr
     assert resize(machine, "first", "--memory", "128Mi").returncode == 0
-    newcomer = machine.run("--memory 200Mi").started()
-    assert newcomer("len(fill(2 * MIB))") == 50
+    newcomer = machine.run("--memory 264Mi").started()
+    assert newcomer("len(fill(2 * MIB))") == 82
     assert sum(read_usage(actor.record).swapping.on_host for actor in (first, second)) >= 200 * MIB
     listed = json.loads(machine.node.run([*ALIQUOT, "ps", "--json"]).stdout)["tenants"]
     for (share,) in (each["shares"] for each in listed if each["name"] in ("first", "second")):
@@ -112,4 +112,4 @@ def test_shrinking_a_tenant_that_can_swap_moves_the_rest_once_the_room_is_filled
     assert machine.node.run([*ALIQUOT, "ps"]).stdout.count("128Mi up to 384Mi") == 2
     for actor in (first, second):
         assert actor("intact()")
-        assert machine.held() <= (328 + 128 + 256) * MIB
+        assert machine.held() <= (328 + 128 + 256 + 64) * MIB

@@ -22,6 +22,8 @@ from tests.integration.limiter.tenants import ALIQUOT, ROOT, SWAP_ACTOR, Actor, 
 
 CONTEXT = 100
 """In MiB, as all sizes here."""
+MARGIN = 64
+"""What is left free while several borrow."""
 
 
 class Cards:
@@ -167,7 +169,7 @@ def test_a_swap_goes_on_during_a_capture_and_gives_way_to_a_kernel_that_waits(pa
 
 
 def test_a_stopped_borrower_delays_only_borrowers_and_new_bookings(machine):
-    cards = Cards(machine, 3 * 150 + 256)
+    cards = Cards(machine, 3 * 150 + 256 + MARGIN)
     actors = [cards.tenant(name, 150, 278) for name in "ab"] + [cards.tenant("running", 150)]
     a, b, running = (actor.started() for actor in actors)
     a("take(178)")
@@ -176,12 +178,12 @@ def test_a_stopped_borrower_delays_only_borrowers_and_new_bookings(machine):
     stop(b)
     assert running("len(fill(2 * MIB))") == 25
 
-    newcomer = cards.tenant("new", 128)
+    newcomer = cards.tenant("new", 128 + MARGIN)
     ask(newcomer, "start(); len(fill(2 * MIB))")
     eventually(lambda: cards.swapping("a").stuck and cards.swapping("b").stuck)
     assert (has_answered(newcomer), cards.on_card(newcomer)) == (False, 0)
     b.process.send_signal(signal.SIGCONT)
-    assert answer(newcomer) == 14
+    assert answer(newcomer) == 14 + MARGIN // 2
     assert cards.on_card() <= cards.size
 
     ask(b, "intact()")
@@ -225,6 +227,35 @@ def test_a_call_that_comes_as_an_idle_tenant_leaves_does_not_make_it_count_as_bu
     a.process.send_signal(signal.SIGCONT)
     assert [answer(a), answer(b), a("intact()")] == [True] * 3
     assert cards.busy_until("a") < time.monotonic() + 0.5
+
+
+def test_an_idle_tenant_gives_all_that_is_lacking_even_if_it_takes_the_room_to_be_free(machine, tmp_path):
+    """An old reading of the card misleads it for a moment. Without NVML it is misled for good."""
+    cards = Cards(machine, 3 * CONTEXT + 256 + 160)
+    Actor(machine, SWAP_ACTOR, machine.node.environment()).started()  # outside any tenant
+    for name in "ab":
+        cards.grant(name, Share(CONTEXT * MIB, swappable=256 * MIB))
+        (cards.state.tenant_folder(name) / LIMITER.name).symlink_to(LIMITER)
+    (blind := tmp_path / "blind").mkdir()
+    (blind / "libnvidia-ml.so.1").touch()
+    a = cards.process("a", LD_LIBRARY_PATH=f"{blind}:{machine.node.library_folder}").started()
+    b = cards.process("b").started()
+    a("[take(8) for _ in range(32)]")
+    for _ in range(3):
+        ask(b, "(buffers or [take(8) for _ in range(32)]) and intact()")
+        assert answer(b)
+        assert cards.on_card() <= cards.size
+        assert a("intact()")
+
+
+def test_borrowers_leave_a_margin_for_what_the_driver_charges_to_nobody(machine):
+    cards = Cards(machine, 3 * CONTEXT + 512)
+    booked = cards.tenant("booked", CONTEXT)
+    a, b = (cards.tenant(name, CONTEXT, CONTEXT + 256).started() for name in "ab")
+    booked.started()
+    for actor in (a, b):
+        actor("[take(8) for _ in range(32)]")
+    assert cards.size - 2 * MARGIN <= cards.on_card() <= cards.size - MARGIN
 
 
 def test_swaps_go_on_beside_a_higher_priority_that_never_pauses(machine):

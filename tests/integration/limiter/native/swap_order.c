@@ -53,7 +53,7 @@ static void a_higher_priority_shortens_a_turn_but_not_to_nothing(void) {
     holder->percent = 50, holder->whole_since = NOW, holder->busy_until = INT64_MAX;
     CHECK(!owed(1, NOW + 200 * AQ_MS) && owed(1, NOW + 250 * AQ_MS) == 8 * GIB);
     waiter->displaced = true; /* it has had its turn, so the other has its percent */
-    CHECK(!owed(1, NOW + 2 * AQ_SECOND) && owed(1, NOW + 2300 * AQ_MS));
+    CHECK(!owed(1, NOW + 3 * AQ_SECOND) && owed(1, NOW + 3200 * AQ_MS));
 }
 
 static void one_that_cannot_be_served_does_not_block_the_line(void) {
@@ -111,7 +111,7 @@ static void busy_tenants_take_turns_by_their_percents_and_work_most_of_the_time(
     add(NORMAL, 0, 8 * GIB)->percent = 70;
     play(parts);
     double work = parts[0] + parts[1];
-    CHECK(work > 88 && work < 95 && parts[0] / work > 0.29 && parts[0] / work < 0.31);
+    CHECK(work > 91 && work < 96 && parts[0] / work > 0.29 && parts[0] / work < 0.31);
 }
 
 static void no_busy_tenant_starves(void) {
@@ -131,9 +131,9 @@ static int64_t patience_after(int64_t before, bool missed, bool taker_waits, int
 static void only_pauses_in_the_middle_of_work_are_waited_out(void) {
     CHECK(patience_after(10, true, true, 0) == 200 && patience_after(10, true, true, 150) == 300);
     CHECK(patience_after(10, true, true, 390) == 400 && patience_after(400, true, true, 0) == 400);
-    CHECK(patience_after(10, true, true, 1300) == 10); /* it was idle, and happened to be called as it left */
+    CHECK(patience_after(10, true, true, 1300) == 3); /* it was idle, and happened to be called as it left */
     CHECK(patience_after(10, true, false, 220) == 10); /* it was called because the other had answered */
-    CHECK(patience_after(400, false, true, 0) == 10);
+    CHECK(patience_after(400, false, true, 0) == 3);
 }
 
 static void an_idle_tenant_has_no_turn(void) {
