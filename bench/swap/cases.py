@@ -178,8 +178,14 @@ def switch(bench):
         allocate_a_neighbours_room_ms_per_gib=statistics.mean(takes),
     )
     ballast.ask(load="driver", mib=32)
-    bench.note(mib_that_the_ballast_could_not_have=ballast.ask(call="fill")["result"])
+    ballast.ask(call="fill")
+    full = bench.usage("ballast")
+    bench.note(
+        mib_that_the_ballast_could_not_have=(short := (full.share.memory_request - full.memory) // MIB)
+    )
     bench.note(switch_on_a_full_card_ms_per_gib=_step(bench, models[0], "model-0"))
+    if short >= 2:
+        raise RuntimeError(f"the ballast was refused {short} MiB that it had booked")
 
 
 def five(bench):
@@ -206,7 +212,7 @@ def five(bench):
 
 
 def _steps_a_second(worker, seconds):
-    ends = worker.ask(call="work_until", until=time.monotonic() + seconds)["result"][3:]
+    ends = worker.ask(call="work_until", until=time.monotonic() + seconds)["result"][1:]
     return (len(ends) - 1) / (ends[-1] - ends[0])
 
 
@@ -262,9 +268,12 @@ def speed(bench):
         swappable_start_seconds=starts["swappable"],
         start_seconds_beyond_a_tenth=starts["swappable"] - 1.1 * starts["bare"],
     )
+    for worker in pair.values():  # a card is faster in its first second under load
+        _steps_a_second(worker, 0.8)
     rates = {name: [] for name in pair}
-    for name in ("bare", "swappable", "swappable", "bare") * 2:
-        rates[name].append(round(_steps_a_second(pair[name], 0.7), 2))
+    for window in range(16):  # ABBA BAAB and so on, in which a slow drift favours neither
+        name = ("swappable", "bare")[window.bit_count() % 2]
+        rates[name].append(round(_steps_a_second(pair[name], 0.25), 2))
     bench.note(steps=rates, percent_of_bare=100 * sum(rates["swappable"]) / sum(rates["bare"]))
 
 

@@ -74,12 +74,10 @@ class Driver:
         return ends
 
     def fill(self):
-        """The MiB that are reported free and cannot be had."""
-        while self.cuda.memory_info()[0] and not self.cuda.status(
-            "cuMemAlloc_v2", byref(c_uint64()), min(self.cuda.memory_info()[0], 4 * GIB)
-        ):
-            pass
-        return self.cuda.memory_info()[0] // MIB
+        """Takes all that can be had, down to the last 2 MiB."""
+        for size in (2**power * MIB for power in range(12, 0, -1)):
+            while not self.cuda.status("cuMemAlloc_v2", byref(c_uint64()), size):
+                pass
 
     def copy_rates(self, size=256 * MIB, repeats=8):
         """Milliseconds per GiB of pinned memory, at the best of three tries."""
