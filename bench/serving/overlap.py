@@ -221,6 +221,7 @@ def _targets(name, ours, plain):
         case "overlap-four" if plain:
             yield "0.98x of plain MPS", ours["requests/s"] >= 0.98 * plain["requests/s"]
             yield f"0.98x of plain MPS {QUARTER}", ours["requests/s"] >= 0.98 * plain[QUARTER]
+            yield f"0.98x of plain MPS, both {QUARTER}", ours[QUARTER] >= 0.98 * plain[QUARTER]
         case "overlap-trainer":
             yield "the trainer gets 50 ± 3%", abs(ours["trainer, % of alone"] - 50) <= 3
             yield "the group gets 2x what turns give", ours["requests/s"] >= 2 * ours["requests/s by turns"]

@@ -12,6 +12,7 @@ import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 
 from aliquot.api.overlap import OVERLAP_ANNOTATION
 from bench.limiter.report import _table
@@ -103,18 +104,20 @@ def measure(pods, seconds):
         for tenant in (everyone := [*plain.tenants, *ours.tenants]):
             tenant.receive(300)
         load(*everyone)
-        results = {}
-        for case in (ours, plain):
-            results[case.system.name] = figures = case.measure(seconds)
-            print(f"{case.system.name}: {figures}", file=sys.stderr)
+        runs = {}
+        for case in (ours, plain, plain, ours):
+            runs.setdefault(case.system.name, []).append(case.measure(seconds))
+        print(runs, file=sys.stderr)
         check_membership(pods)
-        return results
+        return {
+            system: {way: fmean(run[way] for run in own) for way in own[0]} for system, own in runs.items()
+        }
 
 
 def main():
     parser = argparse.ArgumentParser(prog="dev/cluster connect python3 -m bench.serving.pods")
     parser.description = __doc__
-    parser.add_argument("--seconds", type=float, default=1.5, help="how long each figure is measured")
+    parser.add_argument("--seconds", type=float, default=1.5, help="how long each window lasts")
     parser.add_argument(
         "--libraries",
         type=Path,

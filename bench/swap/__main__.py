@@ -21,7 +21,7 @@ from pathlib import Path
 
 from bench.swap import cases, workloads
 
-TIMED = {"switch": 25, "trainers": 35, "server": 25, "speed": 30, "five": 20}
+TIMED = {"switch": 25, "trainers": 35, "server": 25, "speed": 40, "five": 20}
 """With their time-outs in seconds. They need the GPU to themselves."""
 UNTIMED = dict.fromkeys(("ipc", *workloads.KINDS), 45)
 """These only compare results, so they run side by side."""

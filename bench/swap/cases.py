@@ -273,8 +273,9 @@ def speed(bench):
     rates = {name: [] for name in pair}
     for window in range(16):  # ABBA BAAB and so on, in which a slow drift favours neither
         name = ("swappable", "bare")[window.bit_count() % 2]
-        rates[name].append(round(_steps_a_second(pair[name], 0.25), 2))
-    bench.note(steps=rates, percent_of_bare=100 * sum(rates["swappable"]) / sum(rates["bare"]))
+        rates[name].append(round(_steps_a_second(pair[name], 0.8), 2))
+    swappable, bare = (statistics.median(rates[name]) for name in ("swappable", "bare"))
+    bench.note(steps=rates, percent_of_bare=100 * swappable / bare)
 
 
 def server(bench, seconds=3.5):
