@@ -9,7 +9,7 @@ from aliquot.core.shares import Amount
 from aliquot.explain.snapshot import ClusterSnapshot
 from aliquot.scheduler.gangs import PATIENCE_SECONDS, call_roll
 from aliquot.scheduler.info import PodInfo
-from aliquot.scheduler.quota import describe_excess, request_charge
+from aliquot.scheduler.quota import describe_need, request_charge
 from aliquot.scheduler.reasons import OverQuota
 from aliquot.scheduler.teams import Standing
 
@@ -46,7 +46,7 @@ def _resource_quotas(snapshot: ClusterSnapshot, pod: PodInfo, wanted: Amount, as
     for key, quota in sorted(quotas.by_namespace.get(pod.namespace, {}).items()):
         if quota.covers(pod.traits) and not wanted.within(quota.hard - (used := quotas.use_of(key))):
             scope = f", in the scope {' and '.join(map(str, quota.scopes))}," if quota.scopes else ""
-            excess = describe_excess(wanted, used, quota.hard, asker).partition(": ")[2]
+            excess = describe_need(wanted, used, quota.hard, asker)
             yield f"The ResourceQuota {key}{scope} holds it back: {excess}."
             yield f"Pods in {pod.namespace} have to end, or its ResourceQuota has to be raised."
 

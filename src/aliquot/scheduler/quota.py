@@ -203,13 +203,17 @@ def read_allocated_claim(manifest: Object) -> Claim | None:
 
 
 def describe_excess(wanted: Amount, used: Amount, limit: Amount, asker: str = "the pod") -> str:
+    return f"exceeding resource quota: {describe_need(wanted, used, limit, asker)}"
+
+
+def describe_need(wanted: Amount, used: Amount, limit: Amount, asker: str) -> str:
     need, taken, most = map(in_resources, (wanted, used, limit))
     excesses = [
         f"{need[name]} of limits.{name}, with {max(most[name] - taken[name], 0)} of {most[name]} left"
         for name in (MEMORY, CORES)
         if need[name] and need[name] + taken[name] > most[name]
     ]
-    return f"exceeding resource quota: {asker} needs {' and '.join(excesses)}"
+    return f"{asker} needs {' and '.join(excesses)}"
 
 
 def request_charge(request: PodRequest, card_size: int) -> Amount:
