@@ -4,25 +4,20 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from aliquot.host.root import read_text
+
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 # The dashes of a pod's UID are underscores under systemd's cgroup driver.
 _POD_UID = re.compile(r"(?<=pod)[0-9a-f_-]{32,36}")
 
 
-def _cgroups(process: Path) -> str:
-    try:
-        return (process / "cgroup").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def containers_of(process: Path) -> list[str]:
     """The container IDs in the cgroups of the process with that /proc folder."""
-    return _CONTAINER_ID.findall(_cgroups(process))
+    return _CONTAINER_ID.findall(read_text(process / "cgroup"))
 
 
 def _owners_of(process: Path) -> set[str]:
-    groups = _cgroups(process)
+    groups = read_text(process / "cgroup")
     return {*_CONTAINER_ID.findall(groups), *(uid.replace("_", "-") for uid in _POD_UID.findall(groups))}
 
 

@@ -1,9 +1,11 @@
 """Where tenants' files lie. Whoever owns a shared folder can remove or replace anything in it."""
 
 import errno
+import fcntl
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,3 +51,23 @@ def write_whole(path: Path, content: bytes, mode: int) -> None:
         except OSError:
             Path(scratch.name).unlink()
             raise
+
+
+def open_own(path: Path | str, flags: int, mode: int = 0o600) -> int:
+    """Makes the file if need be, and refuses one that another user has put there."""
+    fd = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+    status = os.fstat(fd)
+    if (status.st_uid, status.st_nlink) != (os.geteuid(), 1):
+        os.close(fd)
+        raise PermissionError(f"{path} is another user's")
+    return fd
+
+
+def lock_if_possible(fd: int, seconds: float) -> None:
+    """Anyone who can read the file can hold its lock and be stopped, so after that long we go on without."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.005)

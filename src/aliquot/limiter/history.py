@@ -8,7 +8,6 @@ import fcntl
 import math
 import os
 import struct
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -60,15 +59,11 @@ def _entry(content: bytes) -> tuple[int, Use]:
 
 
 def _open_own(path: Path) -> int:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+    fd = folders.open_own(path, os.O_RDWR, 0o644)
     try:
-        head, status = _HEAD.pack(_MAGIC, VERSION), os.fstat(fd)
-        if (
-            status.st_uid != os.geteuid()
-            or status.st_nlink != 1
-            or os.pread(fd, len(head), 0) not in (b"", head)
-        ):
-            raise PermissionError(f"{path} is another user's, or another release's")
+        head = _HEAD.pack(_MAGIC, VERSION)
+        if os.pread(fd, len(head), 0) not in (b"", head):
+            raise PermissionError(f"{path} is another release's")
         os.fchmod(fd, 0o644)
         os.pwrite(fd, head, 0)
     except OSError:
@@ -97,22 +92,12 @@ class Ledger:
         offset = _HEAD.size + hour % HOURS_KEPT * _ENTRY.size
         for fd in self.fds:
             with suppress(OSError):
-                _lock_if_possible(fd)
+                folders.lock_if_possible(fd, _LOCK_SECONDS)
                 try:
                     found, before = _entry(os.pread(fd, _ENTRY.size, offset))
                     os.pwrite(fd, _ENTRY.pack(hour, *astuple(before + use if found == hour else use)), offset)
                 finally:
                     fcntl.flock(fd, fcntl.LOCK_UN)
-
-
-def _lock_if_possible(fd: int) -> None:
-    """Any reader can hold the lock, and that must not stop the count."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.005)
-    return None
 
 
 def parse_hours(

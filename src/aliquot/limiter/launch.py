@@ -15,7 +15,7 @@ from aliquot.core.libraries import LIMITER
 from aliquot.core.mps import DEFAULT_GROUP
 from aliquot.core.shares import Request, Share
 from aliquot.gpu.nvml import NVML, NVMLError
-from aliquot.limiter import marks, mps_keeper, nesting, records, room, survey
+from aliquot.limiter import folders, marks, mps_keeper, nesting, records, room, survey
 from aliquot.limiter.admission import Admission, applicant
 from aliquot.limiter.environment import place_limiter
 from aliquot.limiter.line import Line
@@ -119,13 +119,7 @@ def booking_lock(state: StateDirectory, timeout: float = _LOCK_TIMEOUT_SECONDS) 
     except OSError as error:
         raise state.unusable(error) from error
     try:
-        # A holder that has been stopped must not block the machine, so the wait has an end.
-        deadline = time.monotonic() + timeout
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.005)
+        folders.lock_if_possible(fd, timeout)
         yield
     finally:
         os.close(fd)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from aliquot.host.root import read_text
 from aliquot.monitor.snapshot import Container
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
@@ -31,18 +32,11 @@ class PodProcess(NamedTuple):
         return f"pod {self.pod_uid}"
 
 
-def _cgroup_of(process: Path) -> str:
-    try:
-        return (process / "cgroup").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def pod_of(pid: int, root: Path = Path("/")) -> PodProcess | None:
     """None for a process outside pods, and for one of our own container, to which that is the machine."""
-    cgroup = _cgroup_of(root / f"proc/{pid}")
+    cgroup = read_text(root / f"proc/{pid}/cgroup")
     container_id = _CONTAINER_ID.search(cgroup)
-    if container_id is None or container_id[0] in _cgroup_of(root / "proc/self"):
+    if container_id is None or container_id[0] in read_text(root / "proc/self/cgroup"):
         return None
     # The kubelet links POD_NAMESPACE_CONTAINER-ID.log to NAMESPACE_POD_UID/CONTAINER/0.log.
     with suppress(OSError):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aliquot.core.gpus import GPUProcess
 from aliquot.core.quantities import MIB
+from aliquot.host.root import read_text
 from aliquot.limiter.records import Usage
 
 PROC = Path("/proc")
@@ -26,10 +27,7 @@ class _Record(NamedTuple):
 
 
 def process_name(pid: int) -> str:
-    try:
-        return (PROC / f"{pid}/comm").read_text(errors="replace").removesuffix("\n")
-    except OSError:
-        return ""
+    return read_text(PROC / f"{pid}/comm").removesuffix("\n")
 
 
 def _namespace_of(pid: int | str) -> int | None:
@@ -41,9 +39,7 @@ def _namespace_of(pid: int | str) -> int | None:
 
 def _own_numbers(pid: int) -> list[int]:
     """The process's PID in our namespace and in each one below, down to its own. Empty if it is not here."""
-    try:
-        lines = (PROC / f"{pid}/status").read_text(errors="replace").splitlines()
-    except OSError:
+    if not (lines := read_text(PROC / f"{pid}/status").splitlines()):
         return []
     return next(([*map(int, line.split()[1:])] for line in lines if line.startswith("NSpid:")), [pid])
 

@@ -4,7 +4,6 @@ The limiter does not time a lone tenant without a cap, so that part is added up 
 """
 
 import fcntl
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from aliquot.api.versions import NewerFormat, decode_versioned
+from aliquot.limiter.folders import open_own
 
 VERSION = 1
 LONGEST_GAP_SECONDS = 300
@@ -56,7 +56,7 @@ class Totals:
         if not readings:
             return {}
         try:
-            with open(self._path, "r+b", opener=_open_own) as file:
+            with open(self._path, "r+b", opener=open_own) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 totals = self._parse(file.read())
                 for key, reading in readings.items():
@@ -75,16 +75,6 @@ class Totals:
             return decode_versioned(content, _File, str(self._path), VERSION).totals
         except msgspec.DecodeError:
             return {}
-
-
-def _open_own(path: str, flags: int) -> int:
-    """The folder may be open to all users, so a file that another has put there is not used."""
-    fd = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-    status = os.fstat(fd)
-    if (status.st_uid, status.st_nlink) != (os.geteuid(), 1):
-        os.close(fd)
-        raise PermissionError(f"{path} is another user's")
-    return fd
 
 
 def _advance(before: _Total | None, reading: Reading, now: float, window: float) -> _Total:
