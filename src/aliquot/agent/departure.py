@@ -63,5 +63,4 @@ async def _hold(client: Client, node: str, resources: Collection[str]) -> None:
 
 def _awaits_admission(obj: Object, resources: Collection[str]) -> bool:
     """The kubelet sets a pod's start time once it has admitted it."""
-    asked = (name for container in read_pod(obj).all_containers for name in container.resources.limits)
-    return not obj["status"].get("startTime") and any(name in resources for name in asked)
+    return not obj["status"].get("startTime") and not read_pod(obj).limited_resources.isdisjoint(resources)

@@ -117,8 +117,7 @@ def tenant_allocation(allocation: ContainerAllocation, cards: Sequence[DeviceSta
 
 def pod_amounts(allocation: ContainerAllocation, cards: Sequence[DeviceStatus]) -> dict[str, Amount]:
     """By UUID, the most that its pod's tenants hold at one time."""
-    stages = ([each.name for each in stage] for stage in allocation.pod.pod.stages())
-    return peak_amounts(_pod_shares(allocation, cards), stages)
+    return peak_amounts(_pod_shares(allocation, cards), allocation.pod.pod.stages())
 
 
 def _pod_shares(allocation: ContainerAllocation, cards: Sequence[DeviceStatus]) -> PodShares:

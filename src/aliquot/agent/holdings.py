@@ -29,14 +29,13 @@ def holdings(
         owners.setdefault(held.tenant if held.claimed else held.pod.uid, []).append((held, tenancy.share))
     for owner, shares in owners.items():
         pod = shares[0][0].pod.pod
-        stages = [[each.name for each in stage] for stage in pod.stages()]
         if replicas := {each for held, _ in shares for each in _plain_replicas(held, uuid)}:
             fraction = min(len(replicas) / card.rule.replicas, 1)
             time, memory = fraction, fraction * (card.gpu.usable_memory or 0)
         else:
             by_container = {held.container: {uuid: share} for held, share in shares}
             claimed = shares[0][0].claimed
-            amount = shares[0][1].amount if claimed else peak_amounts(by_container, stages)[uuid]
+            amount = shares[0][1].amount if claimed else peak_amounts(by_container, pod.stages())[uuid]
             time, memory = amount.compute / 100, amount.memory
         figures = Figures(booked_gpus=time * part, booked_memory=memory)
         yield Holding(f"booked/{uuid}/{owner}", pod.metadata.namespace, figures)

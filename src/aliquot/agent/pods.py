@@ -37,7 +37,7 @@ class GPUPod:
 
     @property
     def name(self) -> str:
-        return f"{self.pod.metadata.namespace}/{self.pod.metadata.name}"
+        return self.pod.key
 
     @property
     def reference(self) -> Object:
@@ -47,9 +47,8 @@ class GPUPod:
 
 def read_gpu_pod(obj: Object) -> GPUPod | None:
     pod = read_pod(obj)
-    asked = (name for container in pod.all_containers for name in container.resources.limits)
     claims = claim_uses(obj)
-    if pod.finished or not (claims or any(name.startswith(NVIDIA) for name in asked)):
+    if pod.finished or not (claims or any(name.startswith(NVIDIA) for name in pod.limited_resources)):
         return None
     status = obj.get("status") or {}
     statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))

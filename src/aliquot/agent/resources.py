@@ -11,9 +11,10 @@ from aliquot.agent.devices import DeviceStatus
 from aliquot.agent.identifiers import new_cdi_id
 from aliquot.agent.mps.slices import aversion
 from aliquot.api.gpunode import Offer
-from aliquot.api.offers import Links, gpu_of, prefer_replicas, prefer_whole
+from aliquot.api.offers import gpu_of, prefer_replicas, prefer_whole
 from aliquot.core.allocations import Fractional, MPSSlices, Replicas
 from aliquot.core.errors import AliquotError
+from aliquot.core.gpus import Links
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Share
 from aliquot.gpu import cdi

@@ -1,8 +1,6 @@
 """The opaque configs that a claim or its class can carry for our driver: NVIDIA's two kinds, and ours."""
 
-import math
 from contextlib import suppress
-from fractions import Fraction
 from typing import Any, Literal
 
 import msgspec
@@ -10,7 +8,7 @@ import msgspec
 from aliquot.api.claims import DRIVER, AllocatedDevice, Claim
 from aliquot.api.pods import parse_quantity
 from aliquot.core.errors import InputError
-from aliquot.core.quantities import MIB, format_memory
+from aliquot.core.quantities import MIB, format_memory, up_to_mib
 from aliquot.core.shares import Priority, Share
 
 
@@ -34,7 +32,7 @@ class ShareConfig(_Config, tag=True, forbid_unknown_fields=True):
             return 0
         with suppress(InputError):
             if (size := parse_quantity(self.memory_limit)) >= MIB:
-                return math.ceil(Fraction(size, MIB)) * MIB
+                return up_to_mib(size)
         raise InputError(f"memoryLimit is {self.memory_limit[:64]!r}: write a size such as 3000Mi or 16Gi")
 
 

@@ -9,7 +9,7 @@ import msgspec
 from aliquot.api.overlap import OVERLAP_ANNOTATION
 from aliquot.api.pods import parse_quantity
 from aliquot.core.errors import InputError
-from aliquot.core.quantities import MIB
+from aliquot.core.quantities import up_to_mib
 from aliquot.core.shares import Amount, Share
 
 DRIVER = "gpu.nvidia.com"
@@ -158,7 +158,7 @@ def read_capacity(amounts: Mapping[str, str | int]) -> Amount | None:
     if MEMORY not in amounts and COMPUTE not in amounts:
         return None
     memory, compute = (parse_quantity(amounts.get(name, 0)) for name in (MEMORY, COMPUTE))
-    return Amount(-(-memory // MIB) * MIB, math.ceil(compute), 1)
+    return Amount(up_to_mib(memory), math.ceil(compute), 1)
 
 
 class ClaimUse(NamedTuple):

@@ -13,7 +13,7 @@ from aliquot.api.pods import parse_quantity
 from aliquot.api.requests import GPUS
 from aliquot.core.errors import InputError
 from aliquot.core.mps import MOST_CLIENTS, Slices
-from aliquot.core.quantities import MIB, format_memory
+from aliquot.core.quantities import MIB, format_memory, up_to_mib
 from aliquot.core.spelling import suggestion
 from aliquot.documents import Document, Location, Meaning, read_documents
 
@@ -193,7 +193,7 @@ def read_config(document: Document) -> Config:
 def _read_set_aside(document: Document, text: str) -> int:
     with suppress(InputError):
         if (size := parse_quantity(text)) == 0 or size >= MIB:
-            return -(-size // MIB) * MIB
+            return up_to_mib(size)
     raise document.error(("dra", "setAside"), f"{text[:64]!r} is not a size: write one such as 8Gi")
 
 

@@ -9,14 +9,12 @@ from math import comb
 from aliquot.api.config import Config, SharingRule
 from aliquot.api.gpunode import Offer
 from aliquot.api.requests import GPUS
-from aliquot.core.gpus import GPU, Link
+from aliquot.core.gpus import GPU, Link, Links
 from aliquot.core.mps import Slices, fit_slices
 
 REPLICA_MARK = "::"
 NOT_OFFERED = SharingRule(Offer.NONE, "", 0)
 _MOST_SETS_TRIED = 2000
-
-Links = Mapping[frozenset[str], Link]
 
 
 def by_precedence(rules: Iterable[SharingRule]) -> list[SharingRule]:

@@ -10,7 +10,6 @@ from aliquot.api.overlap import group_in
 from aliquot.api.pods import Container, Pod
 from aliquot.api.requests import GPUS
 from aliquot.api.versions import decode_versioned
-from aliquot.core.allocations import Allocation, Fractional, isolation_of
 from aliquot.core.errors import InputError
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Amount, PodShares, Priority, Share, peak_amounts
@@ -95,20 +94,12 @@ class PodGrant(msgspec.Struct, frozen=True, omit_defaults=True):
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def allocation(self, pod: Pod, container: str) -> Allocation:
-        shares = self.shares[container]
-        name = f"{pod.metadata.namespace}/{pod.metadata.name}/{container}"
-        group = self.group(pod)
-        return Allocation(
-            f"{self.pod}_{container}", name, shares, isolation_of(shares, group), Fractional(), group
-        )
-
     def group(self, pod: Pod) -> str:
         return group_in(pod.metadata.namespace, self.overlap)
 
     def amounts(self, pod: Pod) -> dict[str, Amount]:
         """By UUID. A finished init container still counts, since it runs again if the pod restarts."""
-        return peak_amounts(self.shares, ([each.name for each in stage] for stage in pod.stages()))
+        return peak_amounts(self.shares, pod.stages())
 
 
 def read_grant(pod: Pod) -> PodGrant | None:

@@ -186,19 +186,23 @@ class Pod(_Part):
     def all_containers(self) -> list[Container]:
         return [*self.spec.init_containers, *self.spec.containers]
 
-    def stages(self) -> Iterator[list[Container]]:
-        """Each set of containers that run at the same time, the lasting one last.
+    @property
+    def limited_resources(self) -> set[str]:
+        return {name for container in self.all_containers for name in container.resources.limits}
+
+    def stages(self) -> Iterator[tuple[str, ...]]:
+        """The names in each set of containers that run at the same time, the lasting one last.
 
         An init container runs beside the sidecars listed before it. The main containers run beside
         all sidecars.
         """
-        sidecars: list[Container] = []
+        sidecars: list[str] = []
         for container in self.spec.init_containers:
             if container.restart_policy == "Always":
-                sidecars.append(container)
+                sidecars.append(container.name)
             else:
-                yield [*sidecars, container]
-        yield [*sidecars, *self.spec.containers]
+                yield (*sidecars, container.name)
+        yield (*sidecars, *(container.name for container in self.spec.containers))
 
     def requested(self, resource: str) -> Quantity:
         """How much of a node's `cpu` or `memory` the scheduler sets aside for this pod."""

@@ -13,7 +13,7 @@ from aliquot.controller.driver_pools import pool_definition
 from aliquot.controller.olm.contents import BUNDLED_LABEL
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.kube import kinds
-from aliquot.kube.client import Client, Selection, list_if_installed
+from aliquot.kube.client import NOT_ENDED, Client, Selection, list_if_installed
 from aliquot.kube.events import Events
 from aliquot.kube.kinds import CRDS, DAEMON_SETS, GPU_NODES, LEASES, NODES, PODS, Kind, Object, is_ready
 from aliquot.kube.ownership import OWNED_LABEL, is_foreign_now
@@ -134,7 +134,7 @@ class Uninstaller:
     async def _wait_for_pods(self, labels: str, nodes: set[str]) -> set[str]:
         """Returns those of `nodes` on which such a pod has still not ended."""
         end = time.monotonic() + PATIENCE_SECONDS
-        selection = Selection(self._namespace, labels, "status.phase!=Succeeded,status.phase!=Failed")
+        selection = Selection(self._namespace, labels, NOT_ENDED)
         while True:
             busy = nodes & {pod["spec"].get("nodeName") for pod in await self._client.list(PODS, selection)}
             if not busy or time.monotonic() > end:

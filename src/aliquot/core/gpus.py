@@ -1,6 +1,6 @@
 """What a GPU is, apart from how it was found."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -115,3 +115,7 @@ class Link:
 
     nvlinks: int
     pci: PCIPath
+
+
+Links = Mapping[frozenset[str], Link]
+"""By each pair of UUIDs."""

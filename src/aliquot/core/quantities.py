@@ -53,6 +53,11 @@ def percent_advice(typed: str | int | Fraction) -> str:
     return "write a whole number of percent, such as 25"
 
 
+def up_to_mib(size: int | Fraction) -> int:
+    """In bytes, rounded up to whole MiB."""
+    return -(-size // MIB) * MIB
+
+
 def format_memory(size: int) -> str:
     """Whole GiB where that is exact, else MiB rounded down, so that the text can be typed back."""
     if size and size % GIB == 0:

@@ -12,7 +12,7 @@ from aliquot.api.pods import Pod, read_pod
 from aliquot.api.requests import Defaults
 from aliquot.core.errors import AliquotError, InputError
 from aliquot.explain.claims import ClusterClaims
-from aliquot.kube.client import EVERYTHING, Client, Selection
+from aliquot.kube.client import EVERYTHING, NOT_ENDED, Client, Selection
 from aliquot.kube.errors import Forbidden, NotFound
 from aliquot.kube.kinds import (
     COMPOSITE_ELASTIC_QUOTAS,
@@ -25,6 +25,7 @@ from aliquot.kube.kinds import (
     RESOURCE_CLAIMS,
     RESOURCE_QUOTAS,
     Object,
+    is_ready,
     key_of,
 )
 from aliquot.scheduler.cache import Cache
@@ -34,7 +35,6 @@ from aliquot.scheduler.info import read_node_info, read_nomination, read_pod_inf
 from aliquot.scheduler.quota import read_allocated_claim, read_quota
 from aliquot.scheduler.settings import VARIABLE, SchedulingSettings
 
-_NOT_ENDED = Selection(fields="status.phase!=Succeeded,status.phase!=Failed")
 _UNKNOWN_SIZE = Size(None)
 
 
@@ -52,13 +52,13 @@ class ReadyComponents:
     agents: set[str] = field(default_factory=set)
 
     def add_pod(self, manifest: Object) -> None:
-        metadata, conditions = manifest["metadata"], manifest.get("status", {}).get("conditions", ())
+        metadata = manifest["metadata"]
         labels = metadata.get("labels") or {}
         if (
             labels.get("app.kubernetes.io/name") == "aliquot"
             and self.namespace in ("", metadata["namespace"])
             and "deletionTimestamp" not in metadata
-            and any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+            and is_ready(manifest)
         ):
             self.controller |= labels.get("app.kubernetes.io/component") == "controller"
             if labels.get("app.kubernetes.io/component") == "agent":
@@ -113,7 +113,7 @@ async def read_cluster(client: Client) -> ClusterSnapshot:
         for quota in await client.list(RESOURCE_QUOTAS):
             snapshot.cache.quotas.on_quota(key_of(quota), None, read_quota(quota))
         await _read_teams(client, snapshot, EVERYTHING)
-        async for page in client.pages(PODS, _NOT_ENDED):
+        async for page in client.pages(PODS, Selection(fields=NOT_ENDED)):
             for pod in page["items"]:
                 snapshot.add_pod(pod)
         # Without a node that offers GPUs to claims, the right to read them is optional.
@@ -157,7 +157,7 @@ async def read_around(client: Client, manifest: Object) -> ClusterSnapshot:
 async def _read_namespace(client: Client, own: Selection) -> ClusterSnapshot:
     snapshot = ClusterSnapshot(Cache(SchedulingSettings()), whole_cluster=False)
     with suppress(Forbidden):
-        for pod in await client.list(PODS, Selection(own.namespace, fields=_NOT_ENDED.fields)):
+        for pod in await client.list(PODS, Selection(own.namespace, fields=NOT_ENDED)):
             snapshot.add_pod(pod)
         for quota in await client.list(RESOURCE_QUOTAS, own):
             snapshot.cache.quotas.on_quota(key_of(quota), None, read_quota(quota))

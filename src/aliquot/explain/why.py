@@ -115,7 +115,7 @@ def _kept(snapshot: ClusterSnapshot, info: PodInfo) -> Iterator[str]:
 
 
 def _gpu_resources(pod: Pod) -> set[str]:
-    return {name for each in pod.all_containers for name in each.resources.limits if name.startswith(NVIDIA)}
+    return {name for name in pod.limited_resources if name.startswith(NVIDIA)}
 
 
 def _problems(snapshot: ClusterSnapshot, info: PodInfo) -> Iterator[str]:

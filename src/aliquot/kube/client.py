@@ -38,6 +38,8 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 EVERYTHING = Selection()
+NOT_ENDED = "status.phase!=Succeeded,status.phase!=Failed"
+"""A selector of pods' fields."""
 
 
 class Client:

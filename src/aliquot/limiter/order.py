@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from aliquot.core.allocations import Allocation
+from aliquot.core.gpus import Links
 from aliquot.core.shares import Share
 from aliquot.limiter import room
 from aliquot.limiter.holdings import Holding, held_by, held_by_person, least_size, size_on
@@ -50,9 +51,7 @@ def _would_delay(newcomer: Tenant, waiter: Waiter, card: Room) -> bool:
 
 
 class _Planner:
-    def __init__(
-        self, rooms: Sequence[Room], rules: Rules, links: Callable[[], room.Links], now: float
-    ) -> None:
+    def __init__(self, rooms: Sequence[Room], rules: Rules, links: Callable[[], Links], now: float) -> None:
         self.rooms = {each.gpu.uuid: each for each in rooms}
         self.rules, self.links, self.now = rules, links, now
         self.held = held_by_person(rooms)
@@ -129,7 +128,7 @@ def plan(
     waiters: Iterable[Waiter],
     rooms: Sequence[Room],
     rules: Rules,
-    links: Callable[[], room.Links],
+    links: Callable[[], Links],
     now: float,
     recent: Mapping[int, float] | None = None,
 ) -> Plan:

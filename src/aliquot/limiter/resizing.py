@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from aliquot.core.allocations import Allocation
 from aliquot.core.errors import AliquotError
-from aliquot.core.quantities import MIB, format_memory
+from aliquot.core.quantities import format_memory, up_to_mib
 from aliquot.core.shares import Share
 from aliquot.limiter.records import Usage, read_usage
 from aliquot.limiter.state import StateDirectory
@@ -30,7 +30,7 @@ def check_holdings(usage: Usage, share: Share) -> None:
 
 
 def _rounded_up(size: int) -> str:
-    return format_memory(-(-size // MIB) * MIB)
+    return format_memory(up_to_mib(size))
 
 
 def _shrinks(old: Share, new: Share) -> bool:

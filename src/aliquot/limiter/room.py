@@ -1,7 +1,7 @@
 """What is left of a GPU beside the tenants of one machine, and which GPUs a share should go to."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, islice
@@ -11,7 +11,7 @@ import msgspec
 from aliquot.core import mps
 from aliquot.core.allocations import Isolation, Server
 from aliquot.core.errors import AliquotError, InputError
-from aliquot.core.gpus import GPU, Link
+from aliquot.core.gpus import GPU, Links
 from aliquot.core.quantities import MIB, format_memory
 from aliquot.core.room import DeviceState, Tolerance, shortage
 from aliquot.core.shares import UNLIMITED, Amount, Request, Share
@@ -19,8 +19,6 @@ from aliquot.limiter.grant_files import NO_SWAP_UNDER_MPS
 from aliquot.limiter.state import Tenant
 
 _MOST_SETS_COMPARED = 20_000
-
-Links = Mapping[frozenset[str], Link]
 
 
 class NoRoomError(AliquotError):

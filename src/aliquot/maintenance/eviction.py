@@ -71,8 +71,7 @@ def uses_gpus(pod: Pod, uses: Iterable[ClaimUse], claims: Mapping[str, bool]) ->
 
     `claims` says by `namespace/name` whether a claim has any of our devices. One not read yet may have.
     """
-    asked = (name for container in pod.all_containers for name in container.resources.limits)
-    return any(name.startswith(NVIDIA) for name in asked) or any(
+    return any(name.startswith(NVIDIA) for name in pod.limited_resources) or any(
         claims.get(f"{pod.metadata.namespace}/{use.claim}", True) for use in uses
     )
 

@@ -8,7 +8,7 @@ from aliquot.api.dialects.nvidia_runtime import missing_request
 from aliquot.api.policy import oldest, read_policy
 from aliquot.documents import Document
 from aliquot.kube import kinds
-from aliquot.kube.client import Client, Selection, list_if_installed
+from aliquot.kube.client import NOT_ENDED, Client, Selection, list_if_installed
 from aliquot.kube.kinds import CLUSTER_POLICIES, CONFIG_MAPS, Kind, Object, key_of
 from aliquot.kube.ownership import is_foreign_now
 from aliquot.maintenance.rollout import first_names
@@ -155,9 +155,7 @@ async def _hami_values(client: Client, daemon_set: Object) -> dict[str, Any]:
 
 async def _runtime_users(client: Client, theirs: set[str]) -> AsyncIterator[str]:
     """The products' own pods are like that too, so their namespaces are left out."""
-    async for page in client.pages(
-        kinds.PODS, Selection(fields="status.phase!=Succeeded,status.phase!=Failed")
-    ):
+    async for page in client.pages(kinds.PODS, Selection(fields=NOT_ENDED)):
         for pod in page["items"]:
             if pod["metadata"]["namespace"] not in theirs and missing_request(pod):
                 yield key_of(pod)

@@ -171,7 +171,7 @@ def read_pod_info(pod: Pod, defaults: Defaults, *, strict: bool = False) -> PodI
         unreadable = True
     stages, shares = request.stages if request else (), _NO_SHARES
     if grant:
-        stages = tuple(tuple(each.name for each in stage) for stage in pod.stages())
+        stages = tuple(pod.stages())
         shares = {
             sys.intern(name): {sys.intern(uuid): _interned(share) for uuid, share in by_uuid.items()}
             for name, by_uuid in grant.shares.items()

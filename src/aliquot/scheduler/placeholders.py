@@ -14,6 +14,7 @@ import msgspec
 from aliquot.api.dialects.hami import CORES, MEMORY, MEMORY_PERCENT, PRIORITY
 from aliquot.api.labels import TIMESTAMP
 from aliquot.api.pods import read_pod
+from aliquot.api.quotas import peak_over
 from aliquot.api.requests import GPUS, Defaults, PodRequest
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Amount
@@ -134,11 +135,8 @@ def _not_in(key: str, nodes: Iterable[str], labels: Mapping[str, Mapping[str, st
 
 def _totals(request: PodRequest, card_size: int, *, in_cores: bool) -> dict[str, str]:
     """Without `in_cores`, only the number of GPUs, which any kind of node offers."""
-    asked, peak = dict(request.containers), Amount()
-    for stage in request.stages:
-        peak = peak.peak(
-            sum((asked[name].amount_on(card_size) * asked[name].gpus for name in stage), Amount())
-        )
+    amounts = {name: asked.amount_on(card_size) * asked.gpus for name, asked in request.containers}
+    peak = peak_over(request.stages, amounts)
     totals = {GPUS: peak.tenants}
     if in_cores:
         totals |= {MEMORY: 0 if request.bare else peak.memory // MIB, CORES: peak.compute}

@@ -11,7 +11,7 @@ from aliquot.api.pod_grants import GRANT_ANNOTATION
 from aliquot.api.pods import Pod, parse_quantity
 from aliquot.api.quotas import charge_of
 from aliquot.core.errors import InputError
-from aliquot.core.quantities import MIB, format_memory
+from aliquot.core.quantities import format_memory, up_to_mib
 from aliquot.core.resizing import Change, covering, resized
 from aliquot.core.room import DeviceState, Shortage, shortage
 from aliquot.core.shares import Amount, Share
@@ -34,15 +34,10 @@ def wanted_shares(pod: Pod, info: PodInfo, container: str, change: Change) -> di
         raise InputError(
             f"it has no container {container!r} with a share: name one of {', '.join(info.shares)}"
         )
-    in_mib = structs.replace(
-        change, memory=_whole_mib(change.memory), memory_limit=_whole_mib(change.memory_limit)
-    )
+    memory, limit = (size and up_to_mib(size) for size in (change.memory, change.memory_limit))
+    in_mib = structs.replace(change, memory=memory, memory_limit=limit)
     shares = info.shares[container]
     return {uuid: resized(share, in_mib, mps=bool(info.group)) for uuid, share in shares.items()}
-
-
-def _whole_mib(size: int | None) -> int | None:
-    return size and -(-size // MIB) * MIB
 
 
 def host_memory_lacking(pod: Pod, container: str, wanted: Collection[Share]) -> int:

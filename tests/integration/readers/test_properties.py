@@ -89,8 +89,10 @@ def test_a_kubernetes_quantity(number):
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), max_size=6), st.integers(0, 9))
 def test_a_pods_request_is_that_of_its_largest_stage(init, main):
-    job = pod(container(cpu=str(main)), init=[container(cpu=str(cpu), sidecar=stays) for cpu, stays in init])
-    totals = (sum(each.asked("cpu") for each in stage) for stage in job.stages())
+    first = [container(f"init-{n}", cpu=str(cpu), sidecar=stays) for n, (cpu, stays) in enumerate(init)]
+    job = pod(container(cpu=str(main)), init=first)
+    asked = {each.name: each.asked("cpu") for each in job.all_containers}
+    totals = (sum(asked[name] for name in stage) for stage in job.stages())
     assert job.requested("cpu") == max(totals)
 
 

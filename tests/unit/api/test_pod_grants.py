@@ -1,9 +1,12 @@
 import pytest
 
+from aliquot.agent.allocations import find_allocations
+from aliquot.agent.pods import GPUPod
 from aliquot.api.pod_grants import GRANT_ANNOTATION, HAMI_GRANT_ANNOTATION, GrantedGPU, read_grant
 from aliquot.core.errors import InputError
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Amount, Priority, Share
+from aliquot.kubelet.checkpoint import Assignment
 from tests.pods import container, pod
 
 # As the first release wrote it. Every later release must read it.
@@ -26,7 +29,8 @@ def by_hami(text, *containers, init=(), node="n1"):
 def test_the_first_format_opens():
     grant = read_grant(granted(FIRST))
     assert grant.encode() == FIRST
-    tenant = grant.allocation(granted(FIRST), "main")
+    slot = Assignment("uid-job", "main", "nvidia.com/gpu", frozenset(["slot-0"]), ())
+    (tenant,) = find_allocations([slot], {"uid-job": GPUPod(granted(FIRST), {}, grant)}, [])
     assert (tenant.tenant, tenant.name) == ("uid-job_main", "team/job/main")
     assert [(uuid, share.enforced) for uuid, share in tenant.shares.items()] == [
         ("GPU-b", Share(3000 * MIB, 25, burst=False, priority=Priority.HIGH)),

@@ -49,11 +49,9 @@ def granted_pod(text):
 
 
 def test_the_grant_annotation():
-    grant = read_grant(job := granted_pod(sample("grant-annotation")))
-    assert grant.allocation(job, "main").shares == {"GPU-a": Share(3000 * MIB, 25, False, Priority.HIGH)}
-    assert grant.allocation(job, "trainer").shares == {
-        "GPU-b": Share(14912 * MIB, 100, burst=True, whole=True)
-    }
+    grant = read_grant(granted_pod(sample("grant-annotation")))
+    assert grant.shares["main"] == {"GPU-a": Share(3000 * MIB, 25, False, Priority.HIGH)}
+    assert grant.shares["trainer"] == {"GPU-b": Share(14912 * MIB, 100, burst=True, whole=True)}
     assert grant.encode() == sample("grant-annotation")
     with pytest.raises(AliquotError, match="has version 3, from a newer Aliquot"):
         read_grant(granted_pod(newer("grant-annotation", 3)))

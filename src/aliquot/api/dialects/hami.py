@@ -71,7 +71,7 @@ def read_request(pod: Pod, defaults: Defaults = _NO_DEFAULTS) -> PodRequest | No
     if not containers:
         return None
     check_container_count(len(pod.all_containers))
-    stages = (tuple(each.name for each in stage if each.name in containers) for stage in pod.stages())
+    stages = (tuple(name for name in stage if name in containers) for stage in pod.stages())
     notes = pod.metadata.annotations
     _check_mode(notes)
     cpu_milli, host_memory_mib = host_request(pod)

@@ -5,18 +5,17 @@ from contextlib import suppress
 from functools import partial
 
 from aliquot.controller.cluster_state import ClusterState
-from aliquot.controller.scheduling.queue import UnschedulableQueue
+from aliquot.controller.scheduling.queue import UNBOUND, UnschedulableQueue
 from aliquot.kube.client import Selection
 from aliquot.kube.errors import Conflict, KubeError, NotFound
 from aliquot.kube.kinds import PODS, Kind, Object
 from aliquot.kube.manager import Manager
 from aliquot.scheduler.cache import Cache
 from aliquot.scheduler.placeholders import FOR_ANNOTATION, LABEL, placeholders, read_waiting
-from aliquot.scheduler.settings import SCHEDULER_NAME, SchedulingSettings
+from aliquot.scheduler.settings import SchedulingSettings
 
 log = logging.getLogger(__name__)
 
-_UNBOUND = Selection(fields=f"spec.nodeName=,spec.schedulerName={SCHEDULER_NAME}")
 _ROLES = Kind("rbac.authorization.k8s.io/v1", "Role", "roles", namespaced=True)
 _ROLE = "aliquot-placeholders"
 _DEBOUNCE_SECONDS = 1
@@ -37,7 +36,7 @@ class Placeholders:
     ) -> None:
         self._cluster, self._cache, self._queue, self._autoscaler = cluster, cache, queue, settings.autoscaler
         read = partial(read_waiting, defaults=settings.request_defaults)
-        self._waiting = manager.informer(PODS, read, _UNBOUND)
+        self._waiting = manager.informer(PODS, read, UNBOUND)
         self._present = manager.informer(PODS, _is_marked, Selection(cluster.namespace, labels=LABEL))
         watches = (self._waiting, self._present)
         manager.add("placeholders", self._reconcile, watches=watches, debounce=_DEBOUNCE_SECONDS)

@@ -13,22 +13,21 @@ from aliquot.controller.scheduling.elastic_quotas import TeamReports, follow_tea
 from aliquot.controller.scheduling.evictor import Evictor
 from aliquot.controller.scheduling.gangs import Gangs
 from aliquot.controller.scheduling.preemption import Preemptor
-from aliquot.controller.scheduling.queue import UnschedulableQueue
+from aliquot.controller.scheduling.queue import UNBOUND, UnschedulableQueue
 from aliquot.controller.scheduling.resizer import Resizer
 from aliquot.controller.scheduling.roster import Roster
 from aliquot.core.shares import Amount
-from aliquot.kube.client import Selection
+from aliquot.kube.client import NOT_ENDED, Selection
 from aliquot.kube.errors import NotFound
 from aliquot.kube.kinds import NODES, PODS, RESOURCE_CLAIMS, RESOURCE_QUOTAS, Object
 from aliquot.kube.manager import Manager
 from aliquot.scheduler.cache import Cache
 from aliquot.scheduler.info import PodInfo, in_resources, read_node_info, read_pod_info
 from aliquot.scheduler.quota import read_allocated_claim, read_quota
-from aliquot.scheduler.settings import SCHEDULER_NAME, SchedulingSettings
+from aliquot.scheduler.settings import SchedulingSettings
 
 # A pod that is being deleted still holds its resources, so this includes it.
-_BOUND = Selection(fields="spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
-_UNBOUND = Selection(fields=f"spec.nodeName=,spec.schedulerName={SCHEDULER_NAME}")
+_BOUND = Selection(fields=f"spec.nodeName!=,{NOT_ENDED}")
 
 
 class LeaderScheduler:
@@ -91,7 +90,7 @@ class LeaderScheduler:
     async def _restore_queue(self, _: str) -> None:
         """The kube-scheduler may have outlived our last process, and then does not ask about these again."""
         anywhere = frozenset(self.cache.nodes)
-        async for page in self._cluster.client.pages(PODS, _UNBOUND):
+        async for page in self._cluster.client.pages(PODS, UNBOUND):
             for manifest in page["items"]:
                 conditions = manifest["status"].get("conditions", ())
                 refused = any(each.get("reason") == "Unschedulable" for each in conditions)

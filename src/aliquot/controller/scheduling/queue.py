@@ -7,14 +7,16 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from aliquot.kube.client import Client
+from aliquot.kube.client import Client, Selection
 from aliquot.kube.errors import Conflict, Invalid, NotFound
 from aliquot.kube.kinds import PODS
 from aliquot.kube.manager import Manager
 from aliquot.scheduler import candidates
 from aliquot.scheduler.cache import Cache
 from aliquot.scheduler.info import PodInfo
+from aliquot.scheduler.settings import SCHEDULER_NAME
 
+UNBOUND = Selection(fields=f"spec.nodeName=,spec.schedulerName={SCHEDULER_NAME}")
 RETRY_ANNOTATION = "aliquot.dev/room-seen-at"
 POD_GONE = (NotFound, Conflict, Invalid)
 """What `annotate` raises for a pod that has been deleted, or replaced by another of its name."""
