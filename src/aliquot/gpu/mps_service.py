@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aliquot.gpu.mps import ControlDaemon, MPSError
+from aliquot.host import linux
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Service:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
         if self._multi_user:
-            handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            handle = os.open(path, linux.O_PATH | os.O_NOFOLLOW)
             try:
                 Path(f"/proc/self/fd/{handle}").chmod(0o666)
             finally:

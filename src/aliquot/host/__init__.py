@@ -1,1 +1,1 @@
-"""One machine's file tree, programs and PCI bus."""
+"""One machine's file tree, programs, kernel and PCI bus."""

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from aliquot.core.errors import AliquotError
+from aliquot.host import linux
 from aliquot.host.root import Root
 
 PRIVATE = 0o600
@@ -212,7 +213,7 @@ def output_tail(result: subprocess.CompletedProcess[str]) -> str:
 def _stage(folder: int, staged: Path, content: bytes, old: Path, mode: int) -> None:
     """Where the file system allows it, the new file has no name at all until it is complete."""
     try:
-        descriptor, nameless = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True
+        descriptor, nameless = os.open(".", linux.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), True
     except OSError:
         descriptor, nameless = os.open(staged, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), False
     with open(descriptor, "wb") as file:  # noqa: PTH123

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+from aliquot.host import linux
+
 _ARGUMENTS_FIELD = 45
 """In /proc/PID/stat, counted from the field after the program's name."""
 
@@ -65,8 +67,8 @@ class Lifeline:
         self.pid = os.getpid()
         self.fds: list[int] = []
         """For the helper to keep."""
-        with suppress(OSError, AttributeError):  # before Linux 5.3, or in a Python that was built there
-            self.fds.append(os.pidfd_open(self.pid))
+        with suppress(OSError):  # before Linux 5.3
+            self.fds.append(linux.pidfd_open(self.pid))
 
     def ends_within(self, seconds: float) -> bool:
         waiting = select.poll()

@@ -18,6 +18,7 @@ from pathlib import Path
 from aliquot.core.allocations import Isolation
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Share
+from aliquot.host import linux
 
 _RLIMIT_LOCKS = 10
 _LIMITS = re.compile(rb"Max file locks +(\d+) +(\d+)")
@@ -97,9 +98,9 @@ def _encode(mark: Mark, highest: int) -> tuple[int, int]:
 def resize_mark(pid: int, mark: Mark) -> None:
     """For a process of the same tenant. Once the count is used up, the mark keeps its old percent."""
     with suppress(OSError, ValueError):
-        _, highest = resource.prlimit(pid, _RLIMIT_LOCKS)
+        _, highest = linux.prlimit(pid, _RLIMIT_LOCKS)
         soft, hard = _encode(mark, highest)
-        resource.prlimit(pid, _RLIMIT_LOCKS, (soft, hard if hard >> _HARD_TAG_BIT else highest))
+        linux.prlimit(pid, _RLIMIT_LOCKS, (soft, hard if hard >> _HARD_TAG_BIT else highest))
 
 
 def mark_this_process(mark: Mark) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from aliquot.api.versions import NewerFormat
 from aliquot.core.shares import Priority, Share
+from aliquot.host import linux
 
 VERSION = 1
 SIZE = 102_400
@@ -126,7 +127,7 @@ def open_untrusted(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
 
 
 def _is_locked(fd: int, start: int, length: int, against: int) -> bool:
-    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _LOCK.pack(against, os.SEEK_SET, start, length, 0))
+    answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _LOCK.pack(against, os.SEEK_SET, start, length, 0))
     return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
@@ -142,7 +143,7 @@ def blank_record(share: Share) -> bytes:
 def hold_open(path: Path) -> int:
     """A descriptor that marks the record as in use for as long as any process has it."""
     fd = os.open(path, os.O_RDONLY)
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
+    fcntl.fcntl(fd, linux.F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0))
     return fd
 
 

@@ -1,4 +1,4 @@
-"""What a waiter is for most of its wait: a few MiB that wake now and then. It imports nothing of Aliquot.
+"""What a waiter is for most of its wait: a few MiB that wake now and then. It imports next to nothing.
 
 One waiter watches the machine for all, and rings the bell of whoever may start. A sleeper that is rung, or
 finds nobody watching, becomes its `aliquot run` again, with the same PID and the same open files.
@@ -14,6 +14,11 @@ import signal
 import struct
 import sys
 import time
+
+if __name__ == "__main__":  # It is started by its path, without site-packages.
+    sys.path.append(__file__.rsplit("/", 3)[0])
+
+from aliquot.host import linux
 
 LEASE_SECONDS = 5
 WAKING_SECONDS = 15
@@ -35,12 +40,12 @@ def _lock(fd: int, command: int, kind: int, start: int, length: int) -> int:
 
 
 def lease(fd: int, until: float) -> None:
-    _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, 0, int(until * 1000))
+    _lock(fd, linux.F_OFD_SETLK, fcntl.F_RDLCK, 0, int(until * 1000))
 
 
 def is_leased(fd: int, at: float) -> bool:
     """Whether another has a lease that lasts until `at`. With 0, whether one who had a lease still lives."""
-    return _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, int(at * 1000), 1) != fcntl.F_UNLCK
+    return _lock(fd, linux.F_OFD_GETLK, fcntl.F_WRLCK, int(at * 1000), 1) != fcntl.F_UNLCK
 
 
 def take_watch(fd: int, now: float, seconds: float) -> bool:
@@ -49,7 +54,7 @@ def take_watch(fd: int, now: float, seconds: float) -> bool:
         lease(fd, now + seconds)
         if not is_leased(fd, now):
             return True
-    _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+    _lock(fd, linux.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
     return False
 
 

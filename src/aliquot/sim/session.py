@@ -6,10 +6,12 @@ import shutil
 import time
 from pathlib import Path
 
+from aliquot.host import linux
+
 
 def _wait_for_end(pid: int) -> None:
     try:
-        select.select([os.pidfd_open(pid)], [], [])
+        select.select([linux.pidfd_open(pid)], [], [])
     except OSError:
         # Either it has ended already, or the kernel is older than 5.3.
         while Path(f"/proc/{pid}").exists():

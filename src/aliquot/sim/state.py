@@ -15,6 +15,7 @@ from pathlib import Path
 
 from aliquot.core.errors import AliquotError
 from aliquot.core.quantities import MIB
+from aliquot.host import linux
 from aliquot.sim.hardware import Card
 from aliquot.sim.mig import InstanceProfile
 from aliquot.sim.profiles import MAX_GPUS
@@ -187,7 +188,7 @@ class OpenState:
 
     def _is_held(self, ticket: int) -> bool:
         question = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 2 * ticket, 1, 0)
-        kind: int = _LOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_OFD_GETLK, question))[0]
+        kind: int = _LOCK.unpack(fcntl.fcntl(self._descriptor, linux.F_OFD_GETLK, question))[0]
         return kind != fcntl.F_UNLCK
 
 

@@ -19,14 +19,15 @@ ACTOR = (sys.executable, "-m", "tests.integration.limiter.actor")
 SWAP_ACTOR = (sys.executable, "-m", "tests.integration.limiter.swap_actor")
 # `aliquot run`, which stops itself as Ctrl-Z would, once its booking has come so far.
 STOPPING = """
-import fcntl, os, runpy, signal, sys
+import os, runpy, signal, sys
+from aliquot.host import linux
 stage, locked = sys.argv.pop(1), False
 def hook(event, arguments):
     global stage, locked
     if {"chosen": event == "resource.setrlimit", "marked": event == "os.symlink", "shown": locked}.get(stage):
         stage = None
         os.kill(os.getpid(), signal.SIGSTOP)
-    locked |= event == "fcntl.fcntl" and arguments[1] == fcntl.F_OFD_SETLK
+    locked |= event == "fcntl.fcntl" and arguments[1] == linux.F_OFD_SETLK
 sys.addaudithook(hook)
 runpy.run_module("aliquot", run_name="__main__")
 """
