@@ -86,6 +86,7 @@ void aq_charge_holding(struct aq_gate *gate, int64_t now) {
     if (aq_door_is_shut(&gate->door)) held = aq_door_stops_work(&gate->door) ? 0 : held / 2;
     serve_floor(gate, self.percent, held, 0, now);
     gate->on_floor = aq_is_on_floor(&self);
+    gate->gaps.against_lower = gate->has_lower && !gate->on_floor && !gate->among_brief;
     if (!self.has_virtual_time || self.light || gate->on_floor) return;
     /* The driver gives each a whole step in its turn, however long that is. */
     if (self.brief && (gate->among_brief || now - gate->shared_at < AQ_LEASE)) held = aq_min(finished, AQ_LEASE);

@@ -2,14 +2,16 @@
 
 #include "tuning.h"
 
-#define WORK_PER_HOLD 2
-#define MOST_SAVED (16 * AQ_LONGEST_HOLD)
+#define MOST_SAVED (8 * AQ_LONGEST_HOLD)
 
-int64_t aq_hold_for(const struct aq_gaps *gaps) { return gaps->work >= WORK_PER_HOLD * gaps->hold ? gaps->hold : 0; }
+/* A server whose host is slower than its GPU, as Transformers' is, works for only a quarter of each token. */
+static int64_t price_of(const struct aq_gaps *gaps, int64_t idle) { return gaps->against_lower ? idle / 5 : 2 * idle; }
+
+int64_t aq_hold_for(const struct aq_gaps *gaps) { return gaps->work >= price_of(gaps, gaps->hold) ? gaps->hold : 0; }
 
 void aq_note_gap(struct aq_gaps *gaps, int64_t gap) {
     if (gap <= 0) return;
-    gaps->work = aq_min(gaps->work - WORK_PER_HOLD * aq_min(gap, aq_hold_for(gaps)), MOST_SAVED);
+    gaps->work = aq_clamp(gaps->work - price_of(gaps, aq_min(gap, gaps->hold)), 0, price_of(gaps, MOST_SAVED));
     gaps->recent[gaps->count++ % AQ_GAPS_REMEMBERED] = gap;
 
     int64_t known = aq_min((int64_t)gaps->count, AQ_GAPS_REMEMBERED), bridgeable = 0, longest = 0;

@@ -2,7 +2,7 @@
  *
  * A language model's server leaves the GPU idle for a moment between tokens. A lower priority that slipped into
  * each such gap would delay each token, so the turn is kept across gaps as long as those that the program often
- * leaves. Work earns that idle time, so a program that only ticks now and then gets next to none. */
+ * leaves. Work has to pay for those gaps, held or not, so a program that only ticks now and then holds none. */
 #pragma once
 
 #include "os.h"
@@ -13,7 +13,8 @@ struct aq_gaps {
     int64_t recent[AQ_GAPS_REMEMBERED];
     size_t count;
     int64_t hold;
-    int64_t work; /* the caller adds what it launches; holding spends it */
+    int64_t work;       /* the caller adds what it launches; gaps spend it */
+    bool against_lower; /* holding keeps nobody waiting but lower priorities, and then costs less */
 };
 
 /* Work has come again after the GPU had none of ours for `gap`. */

@@ -60,6 +60,9 @@ static int64_t keep_turn(struct aq_gate *gate) {
     aq_publish_claim(gate, now, gave_up);
     /* Looks more often as the end comes near, and less often again the later it is. */
     int64_t nap = drains_at > now ? (drains_at - now) / 2 : drains_at ? (now - drains_at) / 8 : 0;
+    /* However soon the work ends, the turn stays until then, and an earlier look would only hold up the next launch. */
+    if (!gate->waiters && !gate->pausers && !at_door && gate->has_lower)
+        nap = aq_max(nap, gate->launched_at + aq_max(aq_hold_for(&gate->gaps), AQ_LINGER) - now);
     bool launching = !gate->waiters && !gate->pausers && now - gate->launched_at < SHORTEST_NAP;
     return busy ? aq_clamp(nap, launching ? NAP_WHILE_LAUNCHING : SHORTEST_NAP, AQ_KEEPER_NAP) : AQ_KEEPER_NAP;
 }

@@ -22,14 +22,23 @@ static void a_request_is_one_stretch(void) {
     CHECK(aq_hold_for(&gaps) < 700 * AQ_US);
 }
 
+static void a_slow_hosts_tokens_are_one_stretch_against_lower_priorities_only(void) {
+    for (int against_lower = 0; against_lower < 2; against_lower++) {
+        struct aq_gaps gaps = {.against_lower = against_lower};
+        bridged = 0;
+        for (int token = 1; token <= 1000; token++) step(&gaps, 450 * AQ_US, token % 500 ? 1200 * AQ_US + rand() % 400000 : 60 * AQ_MS);
+        CHECK(bridged == (against_lower ? 997 : 0));
+    }
+}
+
 static void ticks_do_not_idle_the_card(void) {
     for (int64_t gap = 200 * AQ_US; gap < 100 * AQ_MS; gap *= 2) {
-        struct aq_gaps gaps = {0};
+        struct aq_gaps gaps = {.against_lower = true};
         held_idle = 0;
-        for (int tick = 0; tick < 1000; tick++) step(&gaps, 20 * AQ_US, gap);
-        CHECK(held_idle <= 1000 * 10 * AQ_US);
+        for (int tick = 0; tick < 1000; tick++) step(&gaps, gap / 10, gap);
+        CHECK(held_idle == 0);
     }
-    struct aq_gaps gaps = {0};
+    struct aq_gaps gaps = {.against_lower = true};
     held_idle = 0;
     for (int request = 0; request < 100; request++) step(&gaps, 3 * AQ_MS, 17 * AQ_MS);
     CHECK(held_idle == 0);
@@ -85,6 +94,7 @@ static void work_of_any_length_is_paid_for(void) {
 
 int main(void) {
     a_request_is_one_stretch();
+    a_slow_hosts_tokens_are_one_stretch_against_lower_priorities_only();
     ticks_do_not_idle_the_card();
     ranks_on_different_machines_resume_together();
     waiting_for_a_paused_rank_is_free();
