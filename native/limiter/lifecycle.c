@@ -22,9 +22,16 @@
 /* A new neighbour needs longer than this to create its context, so it is seen before it launches. */
 #define HOUSEKEEPING_INTERVAL (50 * AQ_MS)
 #define SETTLE_INTERVAL (250 * AQ_MS)
+#define SETTLINGS_PER_LOOK 4
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER, housekeeping = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool started, exiting;
+
+/* A checkpoint from outside the tenant shows only in NVML, and only to another process. */
+static void look_for_absences(struct aq_gpu *gpu) {
+    const struct aq_record *record = gpu->file.record;
+    if (!aq_locked_itself && (aq_slots_used(record) > 1 || aq_any_away(record))) aq_follow_absences(gpu);
+}
 
 static void *keep_house(void *unused) {
     (void)unused;
@@ -34,15 +41,17 @@ static void *keep_house(void *unused) {
     aq_relax_capture();
     pthread_mutex_lock(&housekeeping);
     if (!exiting) aq_start_measuring(); /* while the program is busy creating its context */
-    for (int64_t settled_at = 0; !exiting;) {
+    for (int64_t settled_at = 0, settlings = 0; !exiting;) {
         bool settle = aq_now() - settled_at >= SETTLE_INTERVAL;
         if (settle) settled_at = aq_now();
+        bool look = settle && ++settlings % SETTLINGS_PER_LOOK == 0;
         for (int device = 0; device < aq_device_count; device++) {
             struct aq_gpu *gpu = aq_devices[device];
             aq_refresh_share(gpu);
             if (!gpu->file.slot) continue;
             aq_gate_review(gpu->gate);
             if (settle) aq_review_ledger(gpu);
+            if (look) look_for_absences(gpu);
         }
         aq_publish_activity();
         pthread_mutex_unlock(&housekeeping);

@@ -107,6 +107,14 @@ static uint64_t own_pid_namespace(void) {
   return stat("/proc/self/ns/pid", &status) ? 0 : status.st_ino;
 }
 
+void node_wait_while_checkpointed(void) {
+  for (struct process *process = node->processes; process < node->processes + node_process_count(); process++) {
+    if (process->stage != CHECKPOINTED || process->pid != (uint32_t)getpid()) continue;
+    if (process->pid_namespace == own_pid_namespace() && process_is_alive(process))
+      while (process->stage != RUNNING) clock_sleep(MILLISECOND);
+  }
+}
+
 static struct flock lock_on(uint64_t byte) {
   return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
 }

@@ -29,6 +29,8 @@ bool node_shows_gpu(unsigned gpu);
 // True on the host, and false in a container that was given only its own devices.
 bool node_may_configure_mig(void);
 void node_wait_while_hung(void);
+// Until the caller has been restored and unlocked, if it is checkpointed.
+void node_wait_while_checkpointed(void);
 
 // Gives the caller a process record, or NULL if all are taken.
 struct process *node_join(void);

@@ -1,5 +1,5 @@
 /* Processes whose memory a checkpoint has taken off the card. Such a process may be blocked in the driver
- * from start to end, so any process of its tenant moves its bytes between its slot's `held` and `away`. */
+ * and in NVML from start to end, so any process of its tenant moves its bytes between its slot's `held` and `away`. */
 #pragma once
 
 #include "tenant.h"

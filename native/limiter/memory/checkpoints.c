@@ -2,46 +2,12 @@
  * called cuInit, so nothing here calls CUDA on its own account. */
 #include "checkpoints.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "absences.h"
 #include "ledger.h"
 #include "process.h"
-
-#define WATCH_INTERVAL AQ_SECOND
-
-static pthread_mutex_t watching = PTHREAD_MUTEX_INITIALIZER;
-static atomic_bool exiting;
-
-/* A thread of its own, since a lock from outside stops any other in its next call to CUDA. It does not poll
- * cuCheckpointProcessGetState, which could get in the way of whoever takes the checkpoint. */
-static void *watch(void *unused) {
-    (void)unused;
-    while (!exiting) {
-        aq_sleep(WATCH_INTERVAL);
-        pthread_mutex_lock(&watching);
-        for (int device = 0; device < aq_device_count && !exiting; device++)
-            if (aq_devices[device]->file.slot) aq_follow_absences(aq_devices[device]);
-        pthread_mutex_unlock(&watching);
-    }
-    return NULL;
-}
-
-static void stop_watching(void) {
-    exiting = true;
-    if (aq_limiting() && aq_lock_within(&watching, AQ_SECOND)) pthread_mutex_unlock(&watching);
-}
-
-static void start_watching(void) {
-    if (aq_cuda.cuCheckpointProcessLock && aq_start_thread("aliquot-watch", watch, NULL)) atexit(stop_watching);
-}
-
-void aq_watch_for_checkpoints(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_watching);
-}
 
 /* One of the tenant's processes, on each GPU that it uses. */
 struct target {

@@ -3,9 +3,6 @@
 
 #include "driver.h"
 
-/* Unless it runs already, starts the thread that notices checkpoints which are taken from outside the tenant. */
-void aq_watch_for_checkpoints(void);
-
 CUresult aq_lock_process(AQ_REAL(cuCheckpointProcessLock) real, int pid, CUcheckpointLockArgs *options);
 CUresult aq_checkpoint_process(AQ_REAL(cuCheckpointProcessCheckpoint) real, int pid, CUcheckpointCheckpointArgs *options);
 CUresult aq_restore_process(AQ_REAL(cuCheckpointProcessRestore) real, int pid, CUcheckpointRestoreArgs *options);

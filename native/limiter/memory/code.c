@@ -49,7 +49,7 @@ static struct aq_image read_image(const void *image, const char *path) {
 static bool is_large(const struct aq_code *code) { return aq_max(code->image.globals, code->image.managed) > AQ_LEAST_PROMISE; }
 
 static bool is_charged(const struct aq_code *code, const struct aq_context *context) {
-    bool heap_to_come = code->image.uses_heap && !context->uses_heap && context->heap > 0;
+    bool heap_to_come = code->image.uses_heap && !context->uses_heap && (context->heap > 0 || !code->image.unreadable);
     return !heap_to_come && (!is_large(code) || code_in(&context->loaded, code));
 }
 
@@ -62,13 +62,13 @@ static bool charge(const struct aq_code *code, struct aq_context *context) {
         /* A library that the driver loads into each new context was part of that context's price. */
         if (code->eager && code->handle) plain.bytes = 0;
         if (!aq_promise(context->gpu, plain) || !aq_promise(context->gpu, managed) ||
-            (code->image.uses_heap && !aq_expect_heap(context))) {
+            (code->image.uses_heap && !aq_expect_heap(context, !code->image.unreadable))) {
             aq_withdraw(context->gpu, context, code);
             return false;
         }
         list(&context->loaded, code, code);
     }
-    return !code->image.uses_heap || aq_expect_heap(context);
+    return !code->image.uses_heap || aq_expect_heap(context, !code->image.unreadable);
 }
 
 static void discard(struct aq_code *code) {

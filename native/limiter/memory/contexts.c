@@ -1,5 +1,4 @@
 /* Contexts: what one takes when it begins, and what ends with it. */
-#include "checkpoints.h"
 #include "code.h"
 #include "compute/gate.h"
 #include "graphs/hooks.h"
@@ -61,7 +60,6 @@ CUresult aq_reserve_context(CUdevice device) {
 static void commit_context(struct aq_gpu *gpu, bool exists) {
     aq_commit(gpu, context_estimate(gpu), exists ? context_estimate(gpu) : 0, false);
     aq_note_possible_growth();
-    if (exists) aq_watch_for_checkpoints();
 }
 
 CUresult aq_context_created(CUresult status, const CUcontext *context, CUdevice device) {

@@ -13,7 +13,7 @@
 #include "os.h"
 #include "reach/libc.h"
 
-#define UNREADABLE ((struct aq_image){.uses_heap = true})
+#define UNREADABLE ((struct aq_image){.uses_heap = true, .unreadable = true})
 /* More than any card has, and small enough to add and multiply without overflow. */
 #define ABSURD ((int64_t)1 << 48)
 /* Unpacking takes about 1 ms for each MiB, which frameworks' large collections of kernels should not pay twice. */

@@ -10,6 +10,7 @@
 struct aq_image {
     int64_t globals, managed; /* bytes of variables */
     bool uses_heap;           /* its kernels call malloc */
+    bool unreadable;
 };
 
 /* For an image in memory, whose length only its own headers give. */

@@ -7,6 +7,7 @@
 
 #define DEFAULT_STACK 1024
 #define DEFAULT_HEAP (8 * AQ_MIB)
+#define ALLOCATOR_PER_THREAD 512
 
 pthread_mutex_t aq_code_lock = PTHREAD_MUTEX_INITIALIZER;
 struct aq_context *aq_contexts;
@@ -95,11 +96,25 @@ static void watch_for_heap(struct aq_context *context, int64_t bytes) {
     aq_promise(context->gpu, (struct aq_promise){.context = context, .owner = &context->heap, .bytes = bytes, .dormant = true});
 }
 
-bool aq_expect_heap(struct aq_context *context) {
+static bool has_room(struct aq_gpu *gpu, int64_t bytes) {
+    if (bytes <= 0) return true;
+    if (!aq_reserve(gpu, bytes)) return false;
+    aq_commit(gpu, bytes, 0, false);
+    return true;
+}
+
+/* The allocator comes with the load at hand. Its size is known only for some cards, so NVML gives the charge. */
+static int64_t allocator_size(const struct aq_gpu *gpu) {
+    return aq_round_up((uint64_t)(aq_resident_threads(gpu) * ALLOCATOR_PER_THREAD + 2 * DEFAULT_HEAP), AQ_BLOCK);
+}
+
+bool aq_expect_heap(struct aq_context *context, bool certain) {
     if (context->uses_heap) return true;
     if (context->heap > 0) aq_settle(context->gpu);
     int64_t to_come = aq_withdraw(context->gpu, context, &context->heap);
-    if (!(context->uses_heap = expect(context, &context->heap, to_come))) watch_for_heap(context, to_come);
+    bool is_made = context->heap > 0 && !to_come;
+    bool fits = !certain || is_made || has_room(context->gpu, to_come + allocator_size(context->gpu));
+    if (!(context->uses_heap = fits && expect(context, &context->heap, to_come))) watch_for_heap(context, to_come);
     return context->uses_heap;
 }
 
@@ -110,8 +125,7 @@ static bool expect_limit(struct aq_context *context, CUlimit limit, int64_t valu
     int64_t growth = value - current_limit(limit);
     if (limit == CU_LIMIT_PRINTF_FIFO_SIZE) return expect(context, &printf_buffer, growth);
     if (context->uses_heap) return expect(context, &context->heap, growth);
-    if (growth > 0 && !aq_reserve(context->gpu, growth)) return false;
-    aq_commit(context->gpu, aq_max(growth, 0), 0, false);
+    if (!has_room(context->gpu, growth)) return false;
     watch_for_heap(context, growth);
     return true;
 }

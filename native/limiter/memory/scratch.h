@@ -30,7 +30,8 @@ struct aq_context *aq_current_context(void);
 
 /* These promise what the driver will take. False is a refusal. The first is for the current context. */
 bool aq_expect_frame(struct aq_context *context, int64_t frame);
-bool aq_expect_heap(struct aq_context *context);
+/* For code that is about to load and may call malloc, or is `certain` to. */
+bool aq_expect_heap(struct aq_context *context, bool certain);
 
 /* Kernels whose launch takes no memory, by handle. Read without the lock. */
 enum { AQ_READY_KERNELS = 1024, AQ_READY_WAYS = 4 };

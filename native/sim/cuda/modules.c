@@ -22,8 +22,8 @@ struct CUmod_st {
   // In the order of their declarations.
   struct buffer **globals;
   size_t global_count;
-  // A context's heap is the one variable of a module of the driver's own.
-  bool is_heap;
+  // A context's heap and its allocator are each the one variable of a module of the driver's own.
+  enum role { PROGRAM, ALLOCATOR, HEAP } role;
 };
 
 // A library's kernel is the same record, with a library for its owner.
@@ -78,7 +78,22 @@ static CUresult allocate_variable(CUcontext context, const struct declaration *v
   return CUDA_SUCCESS;
 }
 
+static CUresult load(CUcontext context, const char *text, CUmodule *result);
+
+static CUresult provide(CUcontext context, enum role role, size_t size) {
+  EACH(CUmodule, module, MODULE) if (module->role == role && module->object.context == context) return CUDA_SUCCESS;
+  char text[64];
+  CUmodule made;
+  snprintf(text, sizeof text, ".global .b8 own[%zu];", size);
+  TRY(load(context, text, &made));
+  made->role = role;
+  return CUDA_SUCCESS;
+}
+
 static CUresult load(CUcontext context, const char *text, CUmodule *result) {
+  const struct gpu *gpu = device_gpu(context->device);
+  size_t threads = (size_t)mps_multiprocessors(gpu) * gpu->threads_per_multiprocessor;
+  if (strstr(text, "malloc,")) TRY(provide(context, ALLOCATOR, threads * 512));
   CUmodule module = object_new(MODULE, sizeof *module, context);
   struct declaration variable;
   for (const char *cursor = module->text = ptx_clean(text); ptx_next_global(&cursor, &variable);) {
@@ -114,16 +129,6 @@ static bool loads_eagerly(void) {
 CUresult libraries_load_eagerly(CUcontext context) {
   CUmodule module;
   if (loads_eagerly()) EACH(CUlibrary, library, LIBRARY) TRY(library_module(context, library, &module));
-  return CUDA_SUCCESS;
-}
-
-static CUresult make_heap(CUcontext context) {
-  EACH(CUmodule, module, MODULE) if (module->is_heap && module->object.context == context) return CUDA_SUCCESS;
-  char text[64];
-  CUmodule heap;
-  snprintf(text, sizeof text, ".global .b8 heap[%zu];", context->limits[CU_LIMIT_MALLOC_HEAP_SIZE]);
-  TRY(load(context, text, &heap));
-  heap->is_heap = true;
   return CUDA_SUCCESS;
 }
 
@@ -179,7 +184,7 @@ CUresult function_prepare(CUcontext context, CUfunction function, void **paramet
   *work = (struct work){.kind = RUN_KERNEL, .gpu_time = KERNEL_TIME, .kernel.behaviour = function->behaviour};
   TRY(read_arguments(&function->entry, parameters, extra, work->kernel.arguments));
   if (function->behaviour == SPIN) work->gpu_time = MAX(work->kernel.arguments[0], KERNEL_TIME);
-  if (function->entry.calls_malloc) TRY(make_heap(context));
+  if (function->entry.calls_malloc) TRY(provide(context, HEAP, context->limits[CU_LIMIT_MALLOC_HEAP_SIZE]));
   if (function->entry.stack_size > context->limits[CU_LIMIT_STACK_SIZE])
     TRY(context_set_limit(context, CU_LIMIT_STACK_SIZE, function->entry.stack_size));
   return CUDA_SUCCESS;

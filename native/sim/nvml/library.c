@@ -29,6 +29,7 @@ nvmlReturn_t nvmlShutdown(void) {
 nvmlReturn_t library_enter(void) {
   REQUIRE(sessions > 0, UNINITIALIZED);
   node_wait_while_hung();
+  node_wait_while_checkpointed();
   return NVML_SUCCESS;
 }
 

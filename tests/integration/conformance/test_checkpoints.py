@@ -50,7 +50,7 @@ def test_a_process_can_checkpoint_itself(card):
     assert child.stdout.readline() == "kept\n"
 
 
-def test_a_checkpointed_process_can_still_ask_nvml_who_is_listed(card, cuda):
+def test_a_checkpointed_process_waits_in_nvml_too(card, cuda):
     child = card.start(f"""
         from aliquot.gpu.nvml import NVML
         CUDA().open_context()
@@ -60,10 +60,11 @@ def test_a_checkpointed_process_can_still_ask_nvml_who_is_listed(card, cuda):
                 print(os.getpid() in listed, flush=True)
                 input()
     """)
-    answers = [child.stdout.readline()]
-    for steps in (("Lock", "Checkpoint"), ("Restore", "Unlock")):
-        for step in steps:
-            take(cuda, child.pid, step)
-        print(file=child.stdin, flush=True)
-        answers.append(child.stdout.readline() if select.select([child.stdout], [], [], 10)[0] else "blocked")
-    assert answers == ["True\n", "False\n", "True\n"]
+    assert child.stdout.readline() == "True\n"
+    for step in ("Lock", "Checkpoint"):
+        take(cuda, child.pid, step)
+    print(file=child.stdin, flush=True)
+    assert not select.select([child.stdout], [], [], 0.3)[0]
+    for step in ("Restore", "Unlock"):
+        take(cuda, child.pid, step)
+    assert child.stdout.readline() == "True\n"

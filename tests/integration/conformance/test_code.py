@@ -114,5 +114,7 @@ def test_the_heap_is_made_for_the_first_code_that_calls_malloc(card, cuda):
     cuda.call("cuCtxSetLimit", api.HEAP_SIZE, 256 * MIB)
     ways.run(cuda, cuda.function(cuda.load_module(images.with_frame(16)), "touch"), out)
     without = taken()
-    ways.run(cuda, cuda.function(cuda.load_module(images.WITH_MALLOC), "touch"), out)
-    assert (without, taken()) == pytest.approx((0, 256), abs=16)
+    kernel, loaded = cuda.function(cuda.load_module(images.WITH_MALLOC), "touch"), taken()
+    ways.run(cuda, kernel, out)
+    allocator = resident_threads(cuda) * 512 / MIB
+    assert (without, loaded, taken()) == pytest.approx((0, allocator, allocator + 256), abs=16)

@@ -45,14 +45,14 @@ def test_a_sibling_uses_the_room_and_the_restore_waits_for_it(machine, host_pids
     assert target("cuda.read(address, 4).decode(), cuda.memory_info()[0]") == ["kept", GIB - machine.held()]
 
 
-def test_a_process_can_checkpoint_itself_and_ask_nvml_meanwhile(machine):
+def test_a_process_can_checkpoint_itself(machine):
     target = holder(machine, "--compute 50")
-    target("import pynvml as n; n.nvmlInit(); cuda.get('cuMemAllocAsync', MIB, 0); cuda.launch(spin, MS)")
-    used = "n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0)).used"
-    before = target(used)
-    assert (take(target, target, "Lock"), target(used)) == ([0], before)
-    assert (take(target, target, "Checkpoint"), target(used)) == ([0], 0)
-    assert (take(target, target, "Restore"), target(used)) == ([0], before)
+    target("cuda.get('cuMemAllocAsync', MIB, 0); cuda.launch(spin, MS); cuda.memory_info()")
+    target.path = target.record
+    before = held(target)
+    assert (take(target, target, "Lock"), held(target)) == ([0], before)
+    assert (take(target, target, "Checkpoint"), held(target)) == ([0], 0)
+    assert (take(target, target, "Restore"), held(target)) == ([0], before)
     assert take(target, target, "Unlock") == [0]
     assert target("cuda.launch(spin, MS); cuda.synchronize(); cuda.read(address, 4).decode()") == "kept"
 
@@ -65,13 +65,15 @@ def test_a_checkpointed_process_can_exit(machine):
     assert target.process.wait(20) == 7
 
 
-def test_a_busy_process_follows_a_checkpoint_from_outside(machine):
+def test_an_idle_sibling_follows_a_busy_process_through_a_checkpoint_from_outside(machine):
     target, outsider = holder(machine, "--compute 50"), machine.bare()
     target.path = target.record
+    own = held(target)
+    target.sibling().started()("cuda.memory_info()")
     target("keep_busy()")
     before = held(target)
     assert take(outsider, target, "Lock", "Checkpoint") == [0, 0]
-    eventually(lambda: held(target) == 0)
+    eventually(lambda: held(target) == before - own)
     assert take(outsider, target, "Restore", "Unlock") == [0, 0]
     eventually(lambda: held(target) == before)
     worked = machine.node.gpu_time_of(target.worker)

@@ -152,6 +152,17 @@ def test_a_heap_costs_nothing_until_code_calls_malloc(machine):
     check_refused_until_there_is_room(machine, tenant, USES["launch"], 512 * MIB)
 
 
+def test_code_that_calls_malloc_needs_room_for_the_allocator(machine):
+    tenant = start(machine)
+    tenant("library = ways.load_library(cuda, images.WITH_MALLOC)")
+    tenant("ballast = cuda.allocate(cuda.memory_info()[0] - 16 * MIB)")
+    before = machine.held()
+    assert tenant(f"status_of(lambda: {USES['launch']})") == OUT_OF_MEMORY
+    assert machine.held() == before
+    tenant(f"cuda.free(ballast); {USES['launch']}")
+    assert free_of(tenant) == GIB - machine.held()
+
+
 def test_a_heap_keeps_its_room_between_the_load_and_the_launch(machine):
     tenant = start(machine)
     tenant("kernel = cuda.function(cuda.load_module(images.WITH_MALLOC), 'touch')")
