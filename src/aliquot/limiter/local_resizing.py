@@ -7,12 +7,15 @@ from dataclasses import replace
 
 from aliquot.core.allocations import Allocation
 from aliquot.core.errors import AliquotError, InputError
+from aliquot.core.quantities import format_memory
 from aliquot.core.resizing import Change, covering, resized
 from aliquot.core.shares import Priority
 from aliquot.gpu.nvml import NVML
+from aliquot.host import cgroups
 from aliquot.limiter import launch, marks, resizing, room, rules
 from aliquot.limiter.admission import Admission, applicant
 from aliquot.limiter.line import Waiter
+from aliquot.limiter.members import Census
 from aliquot.limiter.people import name_of
 from aliquot.limiter.state import StateDirectory, Tenant, run_tenant
 
@@ -40,11 +43,17 @@ def resize(nvml: NVML, state: StateDirectory, tenant: Tenant, change: Change) ->
         grows = any(
             covering(share, new.shares[uuid]).amount != share.amount for uuid, share in old.shares.items()
         )
+        # A tenant that only books less takes no more of its cards, but may swap more to the host.
+        swaps_more = _on_host(new) > _on_host(old)
         if grows:
             _check(admission, asker)
+        if swaps_more:
+            _check_host(admission, asker)
+            _check_cgroups(tenant, _on_host(new))
         with _acting_as(owner):
             resizing.apply(state, old, new)
-        if grows and not admission.still_allows(asker, new):
+        lost = grows and not admission.still_allows(asker, new)
+        if lost or (swaps_more and _left_on_host(admission, asker) < _on_host(new)):
             with _acting_as(owner):
                 state.replace_grant(old)
             raise room.NoRoomError("another tenant took the room meanwhile: try again")
@@ -55,8 +64,40 @@ def resize(nvml: NVML, state: StateDirectory, tenant: Tenant, change: Change) ->
     return new
 
 
+def _on_host(asked: Allocation | room.Wish) -> int:
+    return sum(share.swappable for share in asked.shares.values())
+
+
+def _left_on_host(admission: Admission, asker: Waiter) -> int:
+    """For swapping, beside all other tenants."""
+    return min((each.device.free_swap_space for each in admission.look(asker).rooms), default=0)
+
+
+def _check_host(admission: Admission, asker: Waiter) -> None:
+    admission.rules.refuse_oversized_swap(asker.wish)
+    if (left := _left_on_host(admission, asker)) < (needed := _on_host(asker.wish)):
+        raise room.NoRoomError(
+            f"it could swap {format_memory(needed)} to the host, where other tenants leave only "
+            f"{format_memory(left)} for that: book more, lower --memory-limit, or try again later"
+        )
+
+
+def _check_cgroups(tenant: Tenant, needed: int) -> None:
+    """The limiter makes this check only when a process starts."""
+    for pid in Census().members_of(tenant, container=True).all:
+        if (allowed := cgroups.memory_limit_of(pid, rules.this_host())) and allowed <= needed:
+            raise AliquotError(
+                f"it could swap {format_memory(needed)} to the host, and its cgroup allows "
+                f"{format_memory(allowed)} in all: raise that limit, book more, or lower --memory-limit"
+            )
+
+
 def _check(admission: Admission, asker: Waiter) -> None:
-    outlook, wish = admission.look(asker), asker.wish
+    wish = asker.wish
+    gpus = [gpu for gpu in admission.gpus if gpu.uuid in wish.shares]
+    room.refuse_impossible(wish, gpus)
+    admission.rules.refuse_oversized(wish, gpus, asker.owner)
+    outlook = admission.look(asker)
     if asker.id in outlook.plan.starts:
         return
     if asker.id in outlook.plan.over_ceiling:

@@ -157,6 +157,12 @@ def wish_for(request: Request, gpus: Sequence[GPU], isolation: Isolation, group:
     wish = Wish(
         request.gpus, {gpu.uuid: share_for(request, gpu, isolation) for gpu in gpus}, isolation, group
     )
+    refuse_impossible(wish, gpus)
+    return wish
+
+
+def refuse_impossible(wish: Wish, gpus: Iterable[GPU]) -> None:
+    """Raises InputError if the wish would not fit even on an empty machine."""
     empty = [Room(gpu) for gpu in gpus]
     if sum(room.fits(wish) for room in empty) < wish.count:
         raise InputError(
@@ -164,7 +170,6 @@ def wish_for(request: Request, gpus: Sequence[GPU], isolation: Isolation, group:
             *(room.describe(wish) for room in empty),
             "Ask for less.",
         )
-    return wish
 
 
 def room_on(gpu: GPU, used_on_card: int, tenants: Iterable[Tenant], in_servers: int = 0) -> Room:

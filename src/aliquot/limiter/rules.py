@@ -101,14 +101,18 @@ class Rules:
             request = msgspec.structs.replace(request, priority=Priority.LOW)
         return request
 
-    def refuse_oversized(self, wish: room.Wish, gpus: Iterable[GPU], uid: int) -> None:
-        """Raises InputError if the wish alone is over this user's ceiling, wherever it is placed."""
+    def refuse_oversized_swap(self, wish: room.Wish) -> None:
+        """Raises InputError if the wish alone may swap more than the host has for all."""
         if (on_host := min(share.swappable for share in wish.shares.values()) * wish.count) > self.swap_space:
             raise InputError(
                 f"a share of {wish.describe()} may swap {format_memory(on_host)} to the host, which has "
                 f"{format_memory(self.swap_space)} for that: lower --memory-limit, raise --memory, "
                 f"or have root raise swap in {path()}"
             )
+
+    def refuse_oversized(self, wish: room.Wish, gpus: Iterable[GPU], uid: int) -> None:
+        """Raises InputError if the wish alone is over this user's ceiling, wherever it is placed."""
+        self.refuse_oversized_swap(wish)
         if not (ceiling := self.ceiling_of(uid)).allows(least_size(wish, map(room.Room, gpus))):
             raise InputError(
                 f"a share of {wish.describe()} is over your ceiling of {ceiling.describe()} in {path()}: "

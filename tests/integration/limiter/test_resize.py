@@ -9,6 +9,7 @@ import pytest
 
 from aliquot.core.quantities import GIB, MIB
 from aliquot.core.shares import Priority, Share
+from aliquot.limiter import rules
 from aliquot.limiter.records import read_usage
 from tests.integration.conformance.api import OUT_OF_MEMORY
 from tests.integration.limiter.tenants import ALIQUOT, SWAP_ACTOR, eventually
@@ -39,6 +40,7 @@ def test_a_refusal_gives_the_figure_and_changes_nothing(machine):
     for words, status, said in [
         ("--memory 2Gi --compute 50", 1, f"it holds {-(-held // MIB)} MiB"),
         ("--memory 7Gi", 75, "has 6720 MiB"),
+        ("--memory 60Gi", 2, "even with no other tenant"),
         ("--memory-limit 6Gi", 2, "cannot be swapped"),
         ("--memory 50%", 2, "takes a size"),
         ("", 2, "say what to change"),
@@ -113,3 +115,24 @@ def test_shrinking_a_tenant_that_can_swap_moves_the_rest_once_the_room_is_filled
     for actor in (first, second):
         assert actor("intact()")
         assert machine.held() <= (328 + 128 + 256 + 64) * MIB
+
+
+def test_what_a_tenant_no_longer_books_must_fit_the_host_and_its_cgroup(machine):
+    def write(path, text):
+        (file := machine.node.root / path).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+    write(rules.PATH, "kind: MachineRules\nswap: 4Gi\n")
+    machine.run("--memory 1Gi --memory-limit 2Gi").ready()
+    tenant = machine.run("--name shrinks --memory 7Gi --memory-limit 8Gi").ready()
+    write(f"proc/{tenant.pid}/cgroup", "0::/lab/job\n")
+    write("sys/fs/cgroup/lab/job/memory.max", "max\n")
+    write("sys/fs/cgroup/lab/memory.max", f"{2560 * MIB}\n")
+    for memory, status, said in [
+        ("3Gi", 2, "may swap 5 GiB to the host, which has 4 GiB"),
+        ("4608Mi", 75, "only 3 GiB"),
+        ("5Gi", 1, "its cgroup allows 2560 MiB"),
+        ("6Gi", 0, ""),
+    ]:
+        result = resize(machine, "shrinks", "--memory", memory)
+        assert (result.returncode, said in result.stderr) == (status, True), result.stderr
