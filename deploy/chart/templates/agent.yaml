@@ -70,9 +70,10 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 900
+          # A kubelet that is younger than the period waits a random part of it before the first probe.
           readinessProbe:
             httpGet: {path: /readyz, port: gpu-metrics}
-            periodSeconds: 30
+            periodSeconds: 5
             timeoutSeconds: 10
           livenessProbe:
             httpGet: {path: /healthz, port: gpu-metrics}
