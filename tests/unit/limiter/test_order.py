@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from aliquot.core.allocations import Allocation
 from aliquot.core.gpus import Link, PCIPath
 from aliquot.core.quantities import GIB
+from aliquot.core.shares import Share
 from aliquot.limiter import order, room
+from aliquot.limiter.line import Waiter
 from aliquot.limiter.room import Room
 from aliquot.limiter.rules import Ceiling, Rules
+from aliquot.limiter.state import Tenant
 from tests.unit.limiter.lab import ANN, BOB, CAT, GPUS, NOW, plan, rooms, tenant, waiter
 
 HOUR = 3600
@@ -113,6 +117,15 @@ def test_a_job_over_its_owners_ceiling_waits_and_keeps_no_room():
     waiters = [waiter("ann", ANN, 16, waited=9 * HOUR), waiter("bob", BOB, 16)]
     outcome = plan([tenant(ANN, 4)], waiters, 2, rules)
     assert (list(outcome.starts), outcome.over_ceiling) == (["bob"], {"ann"})
+
+
+def test_a_memory_limit_counts_against_the_ceiling():
+    elastic = {GPUS[0].uuid: Share(GIB, swappable=5 * GIB)}
+    asker = Waiter("ann", ANN, room.Wish(1, elastic), NOW, NOW)
+    running = Tenant(Allocation("t", "", elastic), {}, ANN, NOW)
+    for ceiling in (Ceiling(gpus=0.5), Ceiling(memory=8 * GIB)):
+        assert list(plan([], [asker], rules=Rules(everyone=ceiling)).starts) == ["ann"]
+        assert plan([running], [asker], rules=Rules(everyone=ceiling)).over_ceiling == {"ann"}
 
 
 def test_linked_gpus_are_preferred_to_idle_ones():
