@@ -85,6 +85,9 @@ def _print_gpu(gpu: GPUOverview) -> None:
         if tenant in gpu.nominated:
             state = " (kept for it while it preempts)"
         part = f"claim {tenant.claim.partition('/')[2]}" if tenant.claim else tenant.container
-        echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{part}]{state}")
+        limit = f", with a limit of {tenant.memory_limit_mib} MiB" if tenant.memory_limit_mib else ""
+        echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{part}]{limit}{state}")
+    if gpu.headroom_mib:
+        echo(f"    {gpu.headroom_mib:6} MiB {'':9}  kept for memory limits")
     if gpu.ungranted_mib:
         echo(Styled(f"    {gpu.ungranted_mib:6} MiB {'':9}  used outside any grant", "yellow"))

@@ -32,6 +32,8 @@ class Tenant(msgspec.Struct):
     terminating: bool
     claim: str = ""
     """Set for a claim's share. `pod` then lists all pods that use it, and `container` is empty."""
+    memory_limit_mib: int | None = None
+    """Set for a container that may allocate more than it books."""
 
 
 class GPUOverview(msgspec.Struct):
@@ -56,6 +58,8 @@ class GPUOverview(msgspec.Struct):
     tenants: list[Tenant]
     nominated: list[Tenant]
     """Shares that are kept for pods that preempt. They are not granted yet, but count against `room`."""
+    headroom_mib: int = 0
+    """What is kept free beyond the grants, so that any one tenant can reach its memory limit."""
 
 
 class ResourceUse(msgspec.Struct):
@@ -162,7 +166,14 @@ def _maintenance_notes(snapshot: ClusterSnapshot, name: str) -> Iterator[str]:
 
 def _pod_tenants(gpu: OfferedGPU, pods: list[PodInfo]) -> list[Tenant]:
     return [
-        Tenant(pod.key, container, share.memory_request // MIB, share.compute, pod.terminating)
+        Tenant(
+            pod.key,
+            container,
+            share.memory_request // MIB,
+            share.compute,
+            pod.terminating,
+            memory_limit_mib=(share.memory_request + share.swappable) // MIB if share.swappable else None,
+        )
         for pod in pods
         for container, shares in pod.shares.items()
         if (share := shares.get(gpu.uuid))
@@ -198,4 +209,5 @@ def _gpu(snapshot: ClusterSnapshot, name: str, gpu: OfferedGPU, pods: list[PodIn
         room=room_on(card) if card else None,
         tenants=_pod_tenants(gpu, pods) + claims,
         nominated=_pod_tenants(gpu, nominated),
+        headroom_mib=card.booked.headroom // MIB if card else 0,
     )

@@ -128,7 +128,10 @@ def _problems(snapshot: ClusterSnapshot, info: PodInfo) -> Iterator[str]:
 def _grants(info: PodInfo) -> Iterator[str]:
     for container, shares in info.shares.items():
         for uuid, share in shares.items():
-            size = f"{share.memory_request // MIB} MiB and {share.compute} cores"
+            limit = f" (with a limit of {(share.memory_request + share.swappable) // MIB} MiB)"
+            size = (
+                f"{share.memory_request // MIB} MiB{limit * bool(share.swappable)} and {share.compute} cores"
+            )
             yield f"Container {container} has {size} of {uuid}."
 
 
@@ -211,6 +214,8 @@ def _verdict(
     notes = [] if info.node else [*node_problems(snapshot, name)]
     if reasons:
         notes += [] if info.node else withheld_devices(snapshot, name)
+        if would_fit and node and any(card.booked.headroom for card in node.cards):
+            notes.append("room on it is kept for its pods' memory limits, which `aliquot status` shows")
         for each in ahead:
             cause = "waits with its gang" if each.gang else "has preempted other pods"
             notes.append(f"room on it is kept for {each.key}, which {cause}")

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from aliquot.api.gpunode import ConfigInUse, Offer
-from aliquot.api.pod_grants import HAMI_GRANT_ANNOTATION, PodGrant
+from aliquot.api.pod_grants import GRANT_ANNOTATION, HAMI_GRANT_ANNOTATION, PodGrant
+from aliquot.cli.status import _print_gpu
 from aliquot.core.errors import InputError
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Share
@@ -53,6 +54,24 @@ def test_status(snapshot):
         ("unhealthy", []),
     ]
     assert whole.resources == [ResourceUse("nvidia.com/gpu", offered=2, taken=1, pods={"team/b": 1})]
+
+
+def test_status_and_why_account_for_the_room_that_a_memory_limit_takes(snapshot, capsys):
+    grant = PodGrant.of(
+        "uid-wide", "parts", {"main": {"GPU-parts-0": Share(1000 * MIB, swappable=3000 * MIB)}}
+    )
+    notes = {GRANT_ANNOTATION: grant.encode()}
+    wide = manifest(container(mem=1000), name="wide", nodeName="parts", annotations=notes)
+    snapshot.add_pod(wide := wide | {"status": {"phase": "Running"}})
+    _print_gpu(overview(snapshot).nodes[0].gpus[0])
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:]] == [
+        "1000 MiB team/wide [main], with a limit of 4000 MiB",
+        "3000 MiB kept for memory limits",
+    ]
+    assert "has 1000 MiB (with a limit of 4000 MiB) and" in explain(snapshot, wide).notes[0]
+    verdict = explain(snapshot, pending(container(mem=2001))).nodes[0]
+    assert verdict.would_fit == "up to 2000 MiB and 70 cores"
+    assert "kept for its pods' memory limits" in verdict.notes[-1]
 
 
 def newer_than(generation):
