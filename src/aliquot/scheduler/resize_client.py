@@ -98,8 +98,9 @@ class PodResize:
                 "container needs Kubernetes 1.33: recreate the pod"
             ) from error
         except KubeError as error:
+            fix = ": have an admin bind the role aliquot-resize to you" * ('"pods/resize"' in str(error))
             raise AliquotError(
-                f"swapping takes {format_memory(extra)} more host memory, but {error}"
+                f"swapping takes {format_memory(extra)} more host memory, but {error}{fix}"
             ) from error
 
     async def _take_back(self, added: int) -> None:

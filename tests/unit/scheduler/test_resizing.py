@@ -16,8 +16,10 @@ from aliquot.core.quantities import MIB
 from aliquot.core.resizing import Change, covering
 from aliquot.core.room import DeviceState, shortage
 from aliquot.core.shares import UNLIMITED, Amount, Priority, Share
+from aliquot.kube.errors import Forbidden
 from aliquot.scheduler import candidates
 from aliquot.scheduler.info import read_pod_info
+from aliquot.scheduler.resize_client import PodResize
 from aliquot.scheduler.resizing import check_resize, wanted_shares
 from tests.pods import container, manifest
 from tests.unit.scheduler.test_cache import cache_of, free
@@ -79,6 +81,17 @@ def test_growth_gets_round_nobody_elses_count(pod, more, cause):
     with pytest.raises(AliquotError, match=cause):
         running.check(**more)
     running.check(**{key: value for key, value in more.items() if key in ("keys", "rules")}, compute=29)
+
+
+async def test_a_user_who_may_not_add_host_memory_is_told_of_the_role():
+    class Refusing:
+        async def patch(self, *_):
+            raise Forbidden('User "ed" cannot patch resource "pods/resize" in API group ""', 403)
+
+    pod = Running(annotations={LIMIT_ANNOTATION: "8000"}).pod
+    pod = structs.replace(pod, spec=structs.replace(pod.spec, node_name="n"))
+    with pytest.raises(AliquotError, match=r"1000 MiB more host memory.*bind the role aliquot-resize"):
+        await PodResize(Refusing(), pod, None, Change(memory=5000 * MIB)).run()
 
 
 def test_freed_room_is_filled_only_once_the_kubelet_has_been_told():
