@@ -12,6 +12,8 @@ from aliquot.limiter.state import StateDirectory
 
 _NOTICE_SECONDS = 0.7
 """A running process reads its grant again well within this."""
+_SIBLING_SECONDS = 0.1
+"""The record shows when one process has. The others, which look every 50 ms, follow within this."""
 
 
 def check_holdings(usage: Usage, share: Share) -> None:
@@ -42,21 +44,28 @@ def _shrinks(old: Share, new: Share) -> bool:
 def apply(state: StateDirectory, old: Allocation, new: Allocation) -> None:
     """Returns once the new shares hold. If it raises AliquotError, the old ones still do."""
     smaller = {uuid: share for uuid, share in new.shares.items() if _shrinks(old.shares[uuid], share)}
+    larger = {uuid: share for uuid, share in new.shares.items() if _shrinks(share, old.shares[uuid])}
 
-    def usages() -> Iterator[tuple[Usage, Share]]:
-        for uuid, share in smaller.items():
+    def usages(shares: dict[str, Share]) -> Iterator[tuple[Usage, Share]]:
+        for uuid, share in shares.items():
             if (usage := read_usage(state.record_path(new.tenant, uuid))) and usage.processes:
                 yield usage, share
 
-    for usage, share in usages():
+    def unnoticed() -> bool:
+        """So long, it can still take what it has lost, and is refused what it has gained."""
+        has_more = any(_shrinks(usage.share, share) for usage, share in usages(smaller))
+        return has_more or any(_shrinks(share, usage.share) for usage, share in usages(larger))
+
+    for usage, share in usages(smaller):
         check_holdings(usage, share)
     state.replace_grant(new)
-    # It can allocate until it has noticed.
     deadline = time.monotonic() + _NOTICE_SECONDS
-    while any(_shrinks(usage.share, share) for usage, share in usages()) and time.monotonic() < deadline:
+    while unnoticed() and time.monotonic() < deadline:
         time.sleep(0.01)
+    if any(len(usage.processes) > 1 for usage, _ in usages(smaller | larger)):
+        time.sleep(_SIBLING_SECONDS)
     try:
-        for usage, share in usages():
+        for usage, share in usages(smaller):
             check_holdings(usage, share)
     except AliquotError:
         state.replace_grant(old)
