@@ -1,6 +1,7 @@
 """The cases. Making one starts its processes, which import and then idle. `run` gives its figures."""
 
 from contextlib import contextmanager
+from statistics import fmean
 
 import numpy
 
@@ -14,6 +15,7 @@ BOOKED = "-30"
 """After a trainer's name: it has booked 30%, with burst. Only Aliquot has such a share."""
 REST = 0.060
 COMPILING = 400
+ROUNDS = 4
 
 
 class Tenant(Worker):
@@ -49,19 +51,24 @@ def load(*tenants):
         tenant.receive(COMPILING)
 
 
-def _latencies(served):
-    first = [request[0] for request in served["requests"]]
-    tokens = [token for request in served["requests"] for token in request[1:]]
+def _latencies(*windows):
+    requests = [request for served in windows for request in served["requests"]]
+    first = [request[0] for request in requests]
+    tokens = [token for request in requests for token in request[1:]]
     figures = {
         f"{name}_p{rank}": numpy.percentile(values, rank)
         for name, values in (("first", first), ("token", tokens))
         for rank in (50, 99)
     }
-    return figures | {"busy": served["busy"], "first": first, "tokens": tokens}
+    return figures | {"busy": fmean(served["busy"] for served in windows), "first": first, "tokens": tokens}
 
 
 class Priority:
-    """A high-priority server beside each trainer in turn. A trainer leaves the card before the next comes."""
+    """A high-priority server beside each trainer in turn. A trainer leaves the card before the next comes.
+
+    A prefill takes as long as its host does, which can drift by half within a minute. So each window beside
+    a trainer follows one of a bare server alone.
+    """
 
     def __init__(self, system, server, trainers, only_alone=False):
         self.system, self.only_alone, card = system, only_alone, new_card()
@@ -70,15 +77,20 @@ class Priority:
             share = {"compute": 30, "burst": True} if name.endswith(BOOKED) else {}
             if not share or isinstance(system, Aliquot):
                 self.trainers[name] = Tenant(system, TRAINERS[name.removesuffix(BOOKED)], card, **share)
-        self.tenants = [self.server, *self.trainers.values()]
+        self.reference = Tenant(Bare(), SERVERS[server])
+        self.tenants = [self.server, self.reference, *self.trainers.values()]
 
     def _beside(self, trainer, seconds):
-        times = window(0.5, seconds)
+        alone, beside, rates = [], [], []
         with trainer.watching_doors() as doors:
-            trainer.send(train=times)
-            self.server.serve(times)
-            figures = _latencies(self.server.receive()) | trainer.receive()
-        return figures | doors
+            for seed in range(ROUNDS):
+                self.reference.serve(window(0.1, seconds / ROUNDS), seed=seed)
+                alone.append(self.reference.receive())
+                trainer.send(train=(times := window(0.4, seconds / ROUNDS)))
+                self.server.serve(times, seed=seed)
+                beside.append(self.server.receive())
+                rates.append(trainer.receive()["rate"])
+        return _latencies(*beside) | {"rate": fmean(rates), "server alone": _latencies(*alone)} | doors
 
     def _digest(self, trainer):
         """Under Aliquot, the server stops that graph again and again."""
@@ -95,13 +107,10 @@ class Priority:
         for index, (name, trainer) in enumerate(self.trainers.items()):
             with trainer:
                 figures = results[name] = {}
-                # Under Aliquot the first trainer makes its graphs before the server comes.
-                load(trainer, *([] if index or is_ours else [self.server]))
-                if is_ours and not index:
-                    load(self.server)
-                if is_bare and not index:
-                    self.server.serve(window(0.3, seconds))
-                    results["alone"] = _latencies(self.server.receive())
+                # The first trainer makes its graphs before the server comes.
+                load(trainer)
+                if not index:
+                    load(self.server, self.reference)
                 if is_bare:
                     figures["alone"] = trainer.ask(train=window(0.4, seconds / 2.5))["rate"]
                 if not self.only_alone:

@@ -117,7 +117,7 @@ def measure(pods, seconds):
 def main():
     parser = argparse.ArgumentParser(prog="dev/cluster connect python3 -m bench.serving.pods")
     parser.description = __doc__
-    parser.add_argument("--seconds", type=float, default=1.5, help="how long each window lasts")
+    parser.add_argument("--seconds", type=float, default=4, help="how long each window lasts")
     parser.add_argument(
         "--libraries",
         type=Path,

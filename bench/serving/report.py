@@ -18,14 +18,16 @@ def _pairs(results):
             continue
         for system, trainers in results[server].items():
             for trainer, seen in trainers.items():
-                if trainer == "alone" or "rate" not in seen:
+                if "rate" not in seen:
                     continue
                 alone = bare[trainer.removesuffix(BOOKED)]["alone"]
                 ratios = {
-                    name: seen[name] / bare["alone"][name] for name in seen if name[-3:] in ("p50", "p99")
+                    name: seen[name] / seen["server alone"][name]
+                    for name in seen
+                    if name[-3:] in ("p50", "p99")
                 }
                 ratios["part"] = 100 * seen["rate"] / alone / (1 - seen["busy"])
-                yield server, trainer, system, seen | ratios
+                yield server, trainer, system, seen | ratios | {"rate alone": alone}
 
 
 def priority(results):
@@ -39,12 +41,15 @@ def priority(results):
         "with_doors": ("Its time in graphs with doors", "{:.0f}%"),
         "without_doors": ("In graphs without", "{:.0f}%"),
     }
-    rows = {}
+    rows, alone = {}, {}
     for server, trainer, system, seen in _pairs(results):
         case = f"{server} beside {trainer}"
         rows[f"{case}: {system}"] = {
             title: form.format(seen[name]) for name, (title, form) in columns.items() if name in seen
         }
+        alone[f"{case}: {system}"] = {
+            columns[name][0]: f"{ms:.2f} ms" for name, ms in seen["server alone"].items() if name in columns
+        } | {"Trainer": f"{seen['rate alone']:.2f} steps/s"}
         if system != Aliquot.name:
             continue
         first = 1.2 if trainer.startswith("llama") else 1.1
@@ -54,14 +59,8 @@ def priority(results):
         if trainer == "graph":
             same = seen["digest"] == results[server][Bare.name][trainer]["digest"]
             yield f"{case}: the same weights with doors", same and bool(seen["digest_with_doors"])
-    for server in SERVERS:
-        if bare := results.get(server, {}).get(Bare.name):
-            alone = {
-                columns[name][0]: f"{ms:.2f} ms" for name, ms in bare["alone"].items() if name in columns
-            }
-            alone |= {name: f"{seen['alone']:.2f} steps/s" for name, seen in bare.items() if name != "alone"}
-            _table("Each alone", {server: alone})
     if rows:
+        _table("Each alone", alone)
         _table("As a ratio to each alone", rows)
 
 
