@@ -186,6 +186,8 @@ def test_claims_join_their_namespaces_group_within_the_room_set_aside(cluster, p
         assert [pods.exec(name, *IS_MPS_CLIENT) for name in "ab"] == ["1\n", "1\n"]
         create_with_claim(pods, "c", spec={"annotations": {OVERLAP_ANNOTATION: "other"}}, memory="2Gi")
         wait_for(lambda: any("raise dra.setAside" in said for said in cluster.events("c")), "a refusal")
+        assert "dra.setAside" in cluster.kubectl("aliquot", "why", "c", "-n", pods.namespace)
+        assert {gpu.get("setAsideMiB") for gpu in cluster.gpu_node(FRACTIONAL)["gpus"]} == {128}
         pods.clear()
         cluster.label(FRACTIONAL, {CONFIG_LABEL: None})
 

@@ -104,6 +104,8 @@ spec:
                       type: integer
                     ungrantedMiB:
                       type: integer
+                    setAsideMiB:
+                      type: integer
                     numaNode:
                       type: integer
                     pciAddress:

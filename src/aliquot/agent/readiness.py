@@ -156,6 +156,7 @@ def _offered_gpu(card: DeviceStatus, inventory: Inventory) -> OfferedGPU:
         ),
         memory_mib=None if gpu.usable_memory is None else gpu.usable_memory // MIB,
         ungranted_mib=_unmanaged_memory(card) // MIB,
+        set_aside_mib=0 if gpu.mig else min(card.rule.set_aside, gpu.usable_memory or 0) // MIB,
         numa_node=gpu.numa_node,
         pci_address=gpu.pci_address,
         problem=problem,

@@ -57,6 +57,8 @@ class OfferedGPU(Model, frozen=True, kw_only=True):
     """None where the driver gives no figure."""
     ungranted_mib: int = msgspec.field(default=0, name="ungrantedMiB")
     """Memory held by processes outside any grant, which is not offered."""
+    set_aside_mib: int = msgspec.field(default=0, name="setAsideMiB")
+    """Memory that is not offered to claims, and is there for their memory limits and overlap groups."""
     numa_node: int | None = None
     pci_address: str = ""
     problem: str = ""

@@ -88,6 +88,7 @@ def _print_gpu(gpu: GPUOverview) -> None:
         limit = f", with a limit of {tenant.memory_limit_mib} MiB" if tenant.memory_limit_mib else ""
         echo(f"    {tenant.memory_mib:6} MiB {cores}  {tenant.pod} [{part}]{limit}{state}")
     if gpu.headroom_mib:
-        echo(f"    {gpu.headroom_mib:6} MiB {'':9}  kept for memory limits")
+        groups = " and overlap groups" * (gpu.offer == Offer.DRA)
+        echo(f"    {gpu.headroom_mib:6} MiB {'':9}  kept for memory limits{groups}")
     if gpu.ungranted_mib:
         echo(Styled(f"    {gpu.ungranted_mib:6} MiB {'':9}  used outside any grant", "yellow"))

@@ -69,7 +69,8 @@ class ClusterClaims:
     def device_state(self, node: str, gpu: OfferedGPU) -> DeviceState:
         booked = sum((share.amount for share in self.shares(node, gpu)), Amount())
         closed = "" if gpu.healthy and gpu.offer is Offer.DRA else "unhealthy"
-        return DeviceState(gpu.uuid, gpu.model, (gpu.memory_mib or 0) * MIB, closed=closed, booked=booked)
+        listed = ((gpu.memory_mib or 0) - gpu.set_aside_mib) * MIB
+        return DeviceState(gpu.uuid, gpu.model, listed, closed=closed, booked=booked)
 
     def requests(self, pod: str) -> list[tuple[str, ClaimRequest]]:
         """What the pod's claims ask of our devices, each with the name of its claim."""

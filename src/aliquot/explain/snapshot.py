@@ -137,6 +137,8 @@ async def read_around(client: Client, manifest: Object) -> ClusterSnapshot:
         snapshot = await read_cluster(client)
     except NotAllowed:
         snapshot = await _read_namespace(client, own)
+    # Only the pod's events tell why its node refuses a claim.
+    if not snapshot.whole_cluster or manifest["spec"].get("resourceClaims"):
         about = f"involvedObject.uid={manifest['metadata']['uid']},type=Warning,reason!=FailedScheduling"
         with suppress(Forbidden):
             events = await client.list(EVENTS, Selection(own.namespace, fields=about))

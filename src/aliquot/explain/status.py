@@ -209,5 +209,5 @@ def _gpu(snapshot: ClusterSnapshot, name: str, gpu: OfferedGPU, pods: list[PodIn
         room=room_on(card) if card else None,
         tenants=_pod_tenants(gpu, pods) + claims,
         nominated=_pod_tenants(gpu, nominated),
-        headroom_mib=card.booked.headroom // MIB if card else 0,
+        headroom_mib=gpu.set_aside_mib + (card.booked.headroom // MIB if card else 0),
     )

@@ -12,7 +12,7 @@ from aliquot.explain.status import Room, overview
 from aliquot.explain.why import explain
 from aliquot.scheduler.cache import Cache
 from aliquot.scheduler.settings import SchedulingSettings
-from tests.claims import allocated, claim, claiming, request, result, using
+from tests.claims import allocated, claim, claiming, config, request, result, using
 from tests.e2e.stand_ins import gpu_status, node_manifest
 from tests.pods import container, manifest
 
@@ -79,6 +79,31 @@ def test_why(snapshot, asked, reason):
 def test_why_adds_up_a_claims_requests(snapshot, second, fits):
     snapshot.claims.add(claim("wanted", request(memory="4000Mi"), request(memory=second)))
     assert explain(snapshot, waiting(snapshot)).nodes[0].fits == fits
+
+
+def test_memory_that_is_set_aside_is_not_free(snapshot):
+    status = snapshot.cache.gpu_nodes["node"]
+    gpus = tuple(msgspec.structs.replace(gpu, set_aside_mib=2000) for gpu in status.gpus)
+    snapshot.cache.on_gpu_node("node", status, msgspec.structs.replace(status, gpus=gpus))
+    card = overview(snapshot).nodes[0].gpus[0]
+    assert (card.room, card.headroom_mib) == (Room(4000, 70), 2000)
+    snapshot.claims.add(claim("wanted", request(memory="4001Mi")))
+    assert not explain(snapshot, waiting(snapshot)).nodes[0].fits
+
+
+@pytest.mark.parametrize(
+    ("configs", "refused"),
+    [
+        ([config(memoryLimit="1Gi")], True),
+        ([config("gpu", memoryLimit="1Gi"), config(burst=True)], True),
+        ([config("other", memoryLimit="1Gi")], False),
+        ([config(memoryLimit="1Gi"), config("gpu", memoryLimit="2Gi")], False),
+    ],
+)
+def test_a_memory_limit_below_the_booking_is_refused_before_the_claim_is_placed(configs, refused):
+    wanted = claim("wanted", request(memory="2Gi"), configs=configs) | {"kind": "ResourceClaim"}
+    error = check_document(Document.of(wanted, "claim")).error
+    assert ("request gpu books 2 GiB" in error) if refused else not error
 
 
 def test_why_promises_nothing_about_selectors(snapshot):

@@ -7,11 +7,11 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from aliquot.api.claim_configs import idle_setting, read_config
+from aliquot.api.claim_configs import ShareConfig, idle_setting, read_config
 from aliquot.api.claims import COMPUTE, DRIVER, GPU_CLASS, MEMORY, MIG_CLASS, NO_UNIT, read_capacity
 from aliquot.api.pods import parse_quantity
 from aliquot.core.errors import InputError
-from aliquot.core.quantities import MIB, percent_advice
+from aliquot.core.quantities import MIB, format_memory, percent_advice
 from aliquot.core.shares import Amount, Request
 from aliquot.core.spelling import closest, suggestion
 from aliquot.documents import Document, Location, Meaning
@@ -208,7 +208,28 @@ def check_claim(document: Document, own_classes: Collection[str]) -> dict[str, C
                 document.warn((*at, "config", index), idle)
         except InputError as error:
             raise document.error((*at, "config", index), str(error)) from None
+    for name, request in requests.items():
+        index, limit = _memory_limit(name, devices.config)
+        if 0 < limit < request.asked.memory:
+            raise document.error(
+                (*at, "config", index),
+                f"memoryLimit is {format_memory(limit)}, and request {name} books "
+                f"{format_memory(request.asked.memory)}: raise the limit, or book less",
+            )
     return requests
+
+
+def _memory_limit(request: str, configs: list[_Config]) -> tuple[int, int]:
+    """The place of the last config that gives the request a memory limit, and that limit or 0."""
+    for index, config in reversed(list(enumerate(configs))):
+        named = config.requests if isinstance(config.requests, list) else []
+        if config.opaque.driver == DRIVER and (
+            not named or request in named or request.partition("/")[0] in named
+        ):
+            read = read_config(config.opaque.parameters)
+            if isinstance(read, ShareConfig) and read.limit_in_bytes:
+                return index, read.limit_in_bytes
+    return 0, 0
 
 
 def _problem(device_class: str, capacity: str, text: str) -> str | None:
