@@ -86,6 +86,9 @@ def idle(seconds=30):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("sweep", "start", "idle"):
-        {"sweep": sweep, "start": start, "idle": idle}[name]()
+    cases = {case.__name__: case for case in (sweep, start, idle)}
+    if set(sys.argv[1:]) - set(cases):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or cases:
+        cases[name]()
         print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
