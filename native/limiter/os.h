@@ -19,6 +19,12 @@ static inline int64_t aq_clamp(int64_t value, int64_t low, int64_t high) {
     return aq_max(low, aq_min(value, high));
 }
 
+/* Rounds up, and makes absurd sizes merely too large. */
+static inline int64_t aq_round_up(uint64_t size, int64_t unit) {
+    const uint64_t absurd = (uint64_t)1 << 49;
+    return ((int64_t)(size < absurd ? size : absurd) + unit - 1) / unit * unit;
+}
+
 /* Nanoseconds on the monotonic clock, which all tenants of a node share. */
 int64_t aq_now(void);
 /* The same, up to one timer tick behind and several times cheaper. */

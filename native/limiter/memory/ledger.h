@@ -13,12 +13,6 @@
 /* Up to this size what the driver takes later is left to NVML's figure. */
 #define AQ_LEAST_PROMISE (AQ_BLOCK / 2)
 
-/* Rounds up, and makes absurd sizes merely too large. */
-static inline int64_t aq_round_up(uint64_t size, int64_t unit) {
-    const uint64_t absurd = (uint64_t)1 << 49;
-    return ((int64_t)(size < absurd ? size : absurd) + unit - 1) / unit * unit;
-}
-
 /* Sets `bytes` aside before the driver is asked, so that the card never holds more than the limit.
  * False is a refusal, given only after everything that can be freed or corrected has been. */
 bool aq_reserve(struct aq_gpu *gpu, int64_t bytes);

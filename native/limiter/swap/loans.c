@@ -54,7 +54,7 @@ bool aq_loan_stands(struct aq_gpu *gpu) {
 
 void aq_show_wanted(struct aq_gpu *gpu) {
     struct aq_member *member = aq_own_member(&gpu->file);
-    if (member) member->wanted_mib = (uint32_t)((gpu->wanted + AQ_MIB - 1) / AQ_MIB);
+    if (member) member->wanted_mib = (uint32_t)(aq_round_up((uint64_t)gpu->wanted, AQ_MIB) / AQ_MIB);
 }
 
 void aq_want_room(struct aq_gpu *gpu, int64_t bytes) {
