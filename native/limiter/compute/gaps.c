@@ -4,7 +4,7 @@
 
 #define MOST_SAVED (8 * AQ_LONGEST_HOLD)
 
-/* A server whose host is slower than its GPU, as Transformers' is, works for only a quarter of each token. */
+/* A server whose host is slower than its GPU leaves that idle for most of each token. */
 static int64_t price_of(const struct aq_gaps *gaps, int64_t idle) { return gaps->against_lower ? idle / 5 : 2 * idle; }
 
 int64_t aq_hold_for(const struct aq_gaps *gaps) { return gaps->work >= price_of(gaps, gaps->hold) ? gaps->hold : 0; }
