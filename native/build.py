@@ -38,7 +38,8 @@ LIBRARIES: tuple[Library, ...] = (
     Library("sim/nvidia-cuda-mps-control", ("sim/node.c", "sim/mps/control/*.c"), program=True),
     Library("sim/nvidia-cuda-mps-server", ("sim/node.c", "sim/mps/server.c"), program=True),
     # The limiter. Its own references to the hooks must not be bound to anyone else's functions.
-    Library("libaliquot.so", ("limiter/**/*.c",), ("-Wl,-Bsymbolic",)),
+    # Frame pointers would add to every call that it intercepts.
+    Library("libaliquot.so", ("limiter/**/*.c",), ("-Wl,-Bsymbolic", "-fomit-frame-pointer")),
 )
 
 

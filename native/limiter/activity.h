@@ -3,7 +3,7 @@
 
 #include "os.h"
 
-extern atomic_bool aq_has_worked;
+AQ_HOT atomic_bool aq_has_worked;
 
 static inline void aq_note_work(void) {
     if (!atomic_load_explicit(&aq_has_worked, memory_order_relaxed)) aq_has_worked = true;

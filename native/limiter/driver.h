@@ -68,13 +68,13 @@ struct aq_nvml {
 
 enum aq_library { AQ_CUDA, AQ_NVML };
 
-extern struct aq_cuda aq_cuda;
+AQ_HOT struct aq_cuda aq_cuda;
 extern struct aq_nvml aq_nvml;
-extern atomic_bool aq_library_bound[2];
+AQ_HOT atomic_bool aq_library_bound[2];
 extern void *aq_library_handle[2]; /* once it is bound */
 
 /* Fills in the library's table. Without `load`, only a library that the program has loaded is used. */
-bool aq_bind_library(enum aq_library library, bool load);
+AQ_RARE bool aq_bind_library(enum aq_library library, bool load);
 
 static inline bool aq_have(enum aq_library library) {
     return atomic_load_explicit(&aq_library_bound[library], memory_order_acquire) || aq_bind_library(library, true);

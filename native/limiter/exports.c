@@ -52,7 +52,12 @@
         outcome;                                                                                             \
     })
 
-#define LAUNCHED(f, s, work, arguments) (aq_prepare_launch(f, s) ?: GATED(s, work, arguments))
+/* Most launches have nothing to prepare and no latch to pass, and many no gate. Each case gets code of its own. */
+#define SELDOM(condition) __builtin_expect(condition, false)
+#define LAUNCHED(f, s, work, arguments)                                                                      \
+    (SELDOM(!aq_kernel_is_ready(f) || aq_elastic) ? aq_prepare_launch(f, s) ?: GATED(s, work, arguments)     \
+     : SELDOM(aq_any_gate_on())                   ? IN_TURN(s, work, (void)0, arguments)                     \
+                                                  : (aq_note_work(), GROWING(arguments)))
 
 /* One kernel on each of several GPUs. They must start together, so each passes its gate before any is launched. */
 static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) real, CUDA_LAUNCH_PARAMS *all,

@@ -110,7 +110,7 @@ bool aq_start_thread(const char *name, void *(*body)(void *), void *argument) {
     return started;
 }
 
-void aq_lock_eagerly(pthread_mutex_t *mutex) {
+void aq_spin_for_lock(pthread_mutex_t *mutex) {
     for (int64_t give_up = 0; pthread_mutex_trylock(mutex) != 0;) {
         int64_t now = aq_now();
         give_up = give_up ?: now + 30 * AQ_US;

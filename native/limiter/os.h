@@ -13,6 +13,11 @@
 #define AQ_SECOND (1000 * AQ_MS)
 #define AQ_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+/* Keeps a function out of the path that every launch or allocation takes, which then need not save registers for it. */
+#define AQ_RARE __attribute__((cold, noinline))
+/* Declares a variable that such a path reads, so that it is addressed directly. */
+#define AQ_HOT extern __attribute__((visibility("hidden")))
+
 static inline int64_t aq_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t aq_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t aq_clamp(int64_t value, int64_t low, int64_t high) {
@@ -49,8 +54,11 @@ void aq_wake_watchers(const void *word);
 
 /* Starts a detached thread that takes none of the program's signals and wakes on time. */
 bool aq_start_thread(const char *name, void *(*body)(void *), void *argument);
+AQ_RARE void aq_spin_for_lock(pthread_mutex_t *mutex);
 /* For a lock that is held only briefly: being put to sleep for it would cost more than a launch. */
-void aq_lock_eagerly(pthread_mutex_t *mutex);
+static inline void aq_lock_eagerly(pthread_mutex_t *mutex) {
+    if (pthread_mutex_trylock(mutex) != 0) aq_spin_for_lock(mutex);
+}
 bool aq_lock_within(pthread_mutex_t *mutex, int64_t duration);
 
 /* Locks that belong to an open file: the kernel drops them when its last holder is gone. */

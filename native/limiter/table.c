@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "os.h"
+
 static size_t home_of(const struct aq_table *table, uint64_t key) {
     return aq_mix(key) & (table->capacity - 1);
 }
@@ -13,7 +15,7 @@ static struct aq_entry *place_of(const struct aq_table *table, uint64_t key) {
     return &table->entries[index];
 }
 
-static bool grow(struct aq_table *table) {
+AQ_RARE static bool grow(struct aq_table *table) {
     struct aq_table larger = {.capacity = table->capacity ? 2 * table->capacity : 64, .count = table->count};
     larger.entries = calloc(larger.capacity, sizeof *larger.entries);
     if (!larger.entries) return false;

@@ -34,6 +34,9 @@ static inline uint64_t aq_mix(uint64_t value) {
     return value ^ value >> 29;
 }
 
+/* A place among `count`, which is a power of two above 1. Quicker than aq_mix. */
+static inline size_t aq_spread(uint64_t value, size_t count) { return value * 0x9e3779b97f4a7c15u >> (64 - __builtin_ctzll(count)); }
+
 static inline uint64_t aq_hash_text(const char *text) {
     uint64_t hash = 1;
     while (*text) hash = aq_mix(hash + (unsigned char)*text++);

@@ -4,11 +4,12 @@
 #include "os.h"
 #include "table.h"
 
+/* Two words, so that each launch passes it in registers. */
 struct aq_work {
-    uint64_t what;  /* the kernel, the graph or the kind of copy */
-    uint64_t shape; /* its grid or size */
-    bool in_call;   /* may be done before the call returns, as a copy from pageable memory is */
-    bool over_bus;  /* a copy of `shape` bytes that uses none of the GPU's cores */
+    uint64_t what : 62; /* the kernel, the graph or the kind of copy */
+    bool in_call : 1;   /* may be done before the call returns, as a copy from pageable memory is */
+    bool over_bus : 1;  /* a copy of `shape` bytes that uses none of the GPU's cores */
+    uint64_t shape;     /* its grid or size */
 };
 
 static inline struct aq_work aq_kernel_work(const void *function, unsigned x, unsigned y, unsigned z, unsigned threads) {

@@ -10,10 +10,10 @@
 enum { AQ_GAPS_REMEMBERED = 32 };
 
 struct aq_gaps {
+    int64_t work; /* the caller adds what it launches; gaps spend it */
     int64_t recent[AQ_GAPS_REMEMBERED];
     size_t count;
     int64_t hold;
-    int64_t work;       /* the caller adds what it launches; gaps spend it */
     bool against_lower; /* holding keeps nobody waiting but lower priorities, and then costs less */
 };
 

@@ -7,7 +7,7 @@
 struct aq_gpu;
 struct aq_gate;
 
-extern _Atomic int aq_gates_on;
+AQ_HOT _Atomic int aq_gates_on;
 
 static inline bool aq_any_gate_on(void) { return atomic_load_explicit(&aq_gates_on, memory_order_relaxed); }
 

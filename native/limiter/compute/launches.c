@@ -21,9 +21,7 @@ static __thread struct recent_lane {
     struct aq_lane *lane;
 } recent[4] __attribute__((tls_model("initial-exec")));
 
-static struct recent_lane *recent_for(CUstream stream) {
-    return &recent[aq_mix((uintptr_t)stream) % AQ_COUNT(recent)];
-}
+static struct recent_lane *recent_for(CUstream stream) { return &recent[aq_spread((uintptr_t)stream, AQ_COUNT(recent))]; }
 
 static const void *thread_of(CUstream stream) { return stream == CU_STREAM_PER_THREAD ? recent : NULL; }
 
@@ -209,8 +207,7 @@ static void let_copy_pass(struct aq_lane *lane, uint64_t size) {
     gate->bus_busy_until = aq_min(aq_max(aq_max(gate->bus_busy_until, lane->drains_at), now) + takes, now + AQ_QUEUE_PATIENCE);
 }
 
-struct aq_lane *aq_gate_enter(CUstream stream, struct aq_work work) {
-    if (join_open_segment(stream, work)) return NULL;
+AQ_RARE static struct aq_lane *enter_anew(CUstream stream, struct aq_work work) {
     struct aq_lane *lane = lock_lane(stream, INT64_MAX);
     if (!lane) return NULL;
     CUstreamCaptureMode mode = aq_relax_capture();
@@ -219,6 +216,10 @@ struct aq_lane *aq_gate_enter(CUstream stream, struct aq_work work) {
     aq_restore_capture(mode);
     pthread_mutex_unlock(&lane->gate->lock);
     return closes ? lane : NULL;
+}
+
+struct aq_lane *aq_gate_enter(CUstream stream, struct aq_work work) {
+    return join_open_segment(stream, work) ? NULL : enter_anew(stream, work);
 }
 
 static void close_and_unlock(struct aq_lane *lane) {

@@ -81,11 +81,15 @@ struct aq_gate {
     bool has_neighbours, has_higher, has_equal, has_lower;
     int64_t segment_work; /* a segment closes when it holds this much */
 
+    /* Every launch writes these, so they lie together. */
+    int64_t launched_at;
+    struct aq_pace pace;
+    struct aq_gaps gaps;
+
     struct aq_lane *lanes;
     struct aq_timer *timers;
     struct aq_costs costs;
     struct aq_table events; /* where the program last recorded each of its own */
-    int64_t launched_at;
     int64_t shared_at; /* when the driver was last seen to slice time between us and others */
     int sharers;
     int64_t bus_busy_until; /* at the latest, with our copies */
@@ -101,8 +105,6 @@ struct aq_gate {
     bool among_brief;     /* it is brief, like all its busy equals */
     int64_t admitted_at;
     int64_t work_finished; /* since holding the turn was last charged */
-    struct aq_pace pace;
-    struct aq_gaps gaps;
     int fair_cap; /* for a light tenant among busy equals; else 0 */
     bool crowded; /* others of its group are at work, and the driver slices no time between members */
     struct aq_lot lot;

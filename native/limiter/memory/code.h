@@ -26,7 +26,7 @@ CUresult aq_use_library(CUlibrary library);
 CUresult aq_use_kernel(const void *kernel);
 /* These go before a kernel is launched or put in a graph. A null context is the current one. */
 CUresult aq_prepare_kernel(CUfunction kernel, CUcontext handle);
-CUresult aq_prepare_first_launch(CUfunction kernel, CUstream stream);
+AQ_RARE CUresult aq_prepare_first_launch(CUfunction kernel, CUstream stream);
 
 static inline CUresult aq_prepare_launch(CUfunction kernel, CUstream stream) {
     return aq_kernel_is_ready(kernel) ? CUDA_SUCCESS : aq_prepare_first_launch(kernel, stream);

@@ -141,9 +141,11 @@ static void show_claim(struct aq_gpu *gpu, int64_t bytes, enum mobility mobility
 }
 
 static enum outcome set_aside(struct aq_gpu *gpu, int64_t bytes, enum mobility mobility) {
+    /* With no claim to show, one look is enough. */
+    if (!bytes) return room(gpu, mobility) < 0 ? OVER_LIMIT : TAKEN;
     /* A hopeless request must not push a sibling over, even briefly. */
     if (likely_room(gpu, mobility) < bytes && room(gpu, mobility) < bytes) return OVER_LIMIT;
-    bool borrows = aq_elastic && gpu->swaps && bytes && aq_own_member(&gpu->file);
+    bool borrows = aq_elastic && gpu->swaps && aq_own_member(&gpu->file);
     if (borrows && !aq_may_borrow(gpu, bytes)) return CARD_FULL;
     /* Each process shows its claim before it adds up the others', so two can never both take the last room. */
     show_claim(gpu, bytes, mobility);

@@ -50,7 +50,7 @@ void aq_review_ledger(struct aq_gpu *gpu);
 void aq_forget_unexplained(struct aq_gpu *gpu);
 
 /* One flag for all GPUs, because finding a launch's GPU would cost more than the launch may. */
-extern atomic_bool aq_growth_possible;
+AQ_HOT atomic_bool aq_growth_possible;
 
 static inline void aq_note_possible_growth(void) {
     if (!atomic_load_explicit(&aq_growth_possible, memory_order_relaxed)) aq_growth_possible = true;

@@ -16,7 +16,7 @@ static unsigned kernels_noted;
 static const char printf_buffer; /* owns the promises for it */
 
 void aq_note_ready_kernel(CUfunction kernel) {
-    _Atomic(CUfunction) *ways = aq_ready_kernels[aq_mix((uintptr_t)kernel) % AQ_READY_KERNELS];
+    _Atomic(CUfunction) *ways = aq_ways_for(kernel);
     unsigned way = 0;
     while (way < AQ_READY_WAYS && ways[way]) way++;
     ways[way < AQ_READY_WAYS ? way : kernels_noted % AQ_READY_WAYS] = kernel;

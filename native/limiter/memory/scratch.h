@@ -35,10 +35,14 @@ bool aq_expect_heap(struct aq_context *context, bool certain);
 
 /* Kernels whose launch takes no memory, by handle. Read without the lock. */
 enum { AQ_READY_KERNELS = 1024, AQ_READY_WAYS = 4 };
-extern _Atomic(CUfunction) aq_ready_kernels[AQ_READY_KERNELS][AQ_READY_WAYS];
+AQ_HOT _Atomic(CUfunction) aq_ready_kernels[AQ_READY_KERNELS][AQ_READY_WAYS];
+
+static inline _Atomic(CUfunction) *aq_ways_for(CUfunction kernel) {
+    return aq_ready_kernels[aq_spread((uintptr_t)kernel, AQ_READY_KERNELS)];
+}
 
 static inline bool aq_kernel_is_ready(CUfunction kernel) {
-    _Atomic(CUfunction) *ways = aq_ready_kernels[aq_mix((uintptr_t)kernel) % AQ_READY_KERNELS];
+    _Atomic(CUfunction) *ways = aq_ways_for(kernel);
     for (int way = 0; way < AQ_READY_WAYS; way++)
         if (atomic_load_explicit(&ways[way], memory_order_relaxed) == kernel) return true;
     return false;

@@ -147,7 +147,7 @@ static CUresult allocate(struct aq_gpu *gpu, CUdeviceptr *out, size_t size) {
 }
 
 CUresult aq_swap_allocate(AQ_REAL(cuMemAlloc_v2) real, CUdeviceptr *out, size_t size) {
-    struct aq_gpu *gpu = aq_elastic && out && size ? aq_current_gpu() : NULL;
+    struct aq_gpu *gpu = out && size ? aq_current_gpu() : NULL;
     return aq_swaps_on(gpu) ? AQ_RESIDENT(allocate(gpu, out, size)) : aq_allocate_plain(real, out, size);
 }
 
@@ -190,7 +190,6 @@ void aq_sweep_buffers(struct aq_gpu *gpu) {
 
 /* It needs no memory on the card, so a program that is ending does not come back first. */
 CUresult aq_swap_free(AQ_REAL(cuMemFree_v2) real, CUdeviceptr address) {
-    if (!aq_elastic) return aq_free_buffer(real, address);
     pthread_mutex_lock(&aq_blocks_lock);
     struct aq_buffer *buffer = aq_buffer_at(address);
     bool valid = buffer && buffer->range.base == address && buffer->block && !buffer->freed;

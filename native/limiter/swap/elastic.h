@@ -4,7 +4,7 @@
 #include "gpu.h"
 
 /* Set by cuInit. A process keeps it, or goes without it, whatever becomes of its grant. */
-extern atomic_bool aq_elastic;
+AQ_HOT atomic_bool aq_elastic;
 
 /* The mover sleeps on the first word, which is in the tenant's record, and changes the second after each look. */
 extern _Atomic uint32_t *aq_mover_bell, aq_mover_looks;

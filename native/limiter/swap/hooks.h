@@ -3,7 +3,7 @@
 
 #include "latch.h"
 
-/* buffers.c */
+/* buffers.c. The first and the third are only for a process that swaps. */
 CUresult aq_swap_allocate(AQ_REAL(cuMemAlloc_v2) real, CUdeviceptr *out, size_t size);
 CUresult aq_swap_allocate_pitched(AQ_REAL(cuMemAllocPitch_v2) real, CUdeviceptr *out, size_t *pitch, size_t width,
                                   size_t height, unsigned element);
