@@ -5,7 +5,7 @@ from ctypes import addressof, byref, c_uint64
 
 from aliquot.gpu.cuda import CUDA, kernel_parameters
 from aliquot.gpu.kernels import PTX
-from tests.integration.conformance.graphs import KernelNode
+from bench.limiter.ways import KernelNode
 
 GRAPHS = 500
 
@@ -15,8 +15,9 @@ def instantiation(sizes=(30, 300)):
     cuda, results = CUDA(), {}
     cuda.open_context()
     spin, stream = cuda.function(cuda.load_module(PTX), "spin"), cuda.create_stream()
-    shape, values = (1, 1, 1, 1, 1, 1, 0), kernel_parameters([0])
-    launch, node = (spin, *shape, stream, values, None), KernelNode(spin, shape, addressof(values))
+    one, values = (1, 1, 1), kernel_parameters([0])
+    launch = spin, *one, *one, 0, stream, values, None
+    node = KernelNode(spin, one, one, 0, addressof(values))
 
     def capture(size):
         cuda.call("cuStreamBeginCapture_v2", stream, 0)

@@ -12,20 +12,11 @@ import torch
 from torch.nn import functional
 
 from bench.limiter.workloads import captured, training
+from bench.steps import waitable
 
 DEVICE = "cuda"
 PROMPT, TOKENS, VOCABULARY = 512, 8, 32000
 GAP_BETWEEN_TOKENS = 0.0003
-
-
-def _waitable(step):
-    def start():
-        step()
-        event = torch.cuda.Event()
-        event.record()
-        return event.synchronize
-
-    return start
 
 
 def _weight(rows, columns):
@@ -145,12 +136,12 @@ def small_server(layers=12):
 def large_matmuls(size=8192):
     """Each fills the GPU."""
     left, right = _weight(size, size), _weight(size, size)
-    return _waitable(lambda: [left @ right for _ in range(4)])
+    return waitable(lambda: [left @ right for _ in range(4)], torch.cuda.Event)
 
 
 def graph_trainer():
     """An encoder whose whole training step is one graph."""
-    return _waitable(captured(training(capturable=True)))
+    return waitable(captured(training(capturable=True)), torch.cuda.Event)
 
 
 def llama_trainer(length=2048, **size):
@@ -162,7 +153,7 @@ def llama_trainer(length=2048, **size):
         optimiser.step()
         optimiser.zero_grad()
 
-    return _waitable(step)
+    return waitable(step, torch.cuda.Event)
 
 
 def digest(width=2048, steps=40):

@@ -7,6 +7,8 @@ import random
 import sys
 import time
 
+from bench.steps import keep_stepping
+
 MODULES = {"jax_trainer": "jax_models", "instantiation": "instantiation"}
 
 
@@ -23,16 +25,11 @@ def _import_for(name):
 
 
 def train(step, start, measure_from, until):
-    """Steps a second in the window. As in a real loop, the host is at most one step ahead of the GPU."""
+    """Steps a second in the window."""
     import numpy
 
     time.sleep(max(start - time.monotonic(), 0))
-    finished, wait = [time.monotonic()], step()
-    while finished[-1] < until:
-        wait, wait_for_last = step(), wait
-        wait_for_last()
-        finished.append(time.monotonic())
-    wait()
+    finished = keep_stepping(step, until)
     first, last = numpy.interp([measure_from, until], finished, range(len(finished)))
     return {"rate": (last - first) / (until - measure_from)}
 

@@ -10,6 +10,7 @@ from functools import partial
 from aliquot.core.quantities import GIB, MIB
 from aliquot.gpu.cuda import CUDA
 from aliquot.gpu.kernels import PTX
+from bench.steps import keep_stepping, waitable
 
 WIDTH, LAYERS = 2048, 4
 
@@ -159,24 +160,14 @@ class Trainer:
 
         from bench.limiter.workloads import training
 
-        self.new_event, self.train = torch.cuda.Event, training()
+        self.start = waitable(training(), torch.cuda.Event)
         for _ in range(3):
-            self.train()
+            self.start()
         torch.cuda.synchronize()
 
     def work_until(self, until):
-        """When each step ended. As in a real loop, the host is at most one step ahead of the GPU."""
-        ends, running = [], None
-        while time.monotonic() < until:
-            self.train()
-            last, running = running, self.new_event()
-            running.record()
-            if last is not None:
-                last.synchronize()
-                ends.append(time.monotonic())
-        if running is not None:
-            running.synchronize()
-        return ends
+        """When each step ended."""
+        return keep_stepping(self.start, until)[1:]
 
 
 class Jax:
