@@ -12,12 +12,13 @@
 #include "memory/ledger.h"
 #include "memory/narrow.h"
 #include "process.h"
+#include "queuing.h"
 #include "swap/hooks.h"
 #include "views.h"
 
 #define EXPORT(library, table, type, absent, name, default_stream, parameters, result)                       \
     __attribute__((visibility("default"))) type name parameters {                                            \
-        if (!aq_have(library) || !table.name) return absent;                                                 \
+        if (AQ_SELDOM(!aq_have(library)) || AQ_SELDOM(!table.name)) return absent;                           \
         AQ_REAL(name) real = table.name;                                                                     \
         __attribute__((unused)) const CUstream null_stream = default_stream;                                 \
         return result;                                                                                       \
@@ -33,31 +34,33 @@
 
 #define STREAM(s) ((CUstream)(s) ?: null_stream)
 
-#define GROWING(arguments)                                                                                   \
+#define MAY_GROW(call)                                                                                       \
     ({                                                                                                       \
-        CUresult status = real arguments;                                                                    \
+        CUresult status = call;                                                                              \
         aq_note_possible_growth();                                                                           \
         status;                                                                                              \
     })
+#define GROWING(arguments) MAY_GROW(real arguments)
+#define WORKING(kind, arguments) (aq_note_work(), MAY_GROW(AQ_QUEUING_AS(kind, real arguments)))
 
 #define GATED(s, work, arguments) GATED_THEN(s, work, (void)0, arguments)
-#define GATED_THEN(s, work, before_call, arguments) AQ_RESIDENT_ON(STREAM(s), IN_TURN(s, work, before_call, arguments))
-#define IN_TURN(s, work, before_call, arguments)                                                             \
+#define GATED_THEN(s, work, before_call, arguments)                                                          \
+    AQ_RESIDENT_ON(STREAM(s), IN_TURN(s, work, (before_call, WORKING(AQ_COPY_CALL, arguments))))
+#define LAUNCHED_IN_TURN(s, work, arguments) IN_TURN(s, work, WORKING(AQ_QUICK_CALL, arguments))
+#define IN_TURN(s, work, call)                                                                               \
     ({                                                                                                       \
         struct aq_lane *to_close = aq_any_gate_on() ? aq_gate_enter(STREAM(s), work) : NULL;                 \
-        aq_note_work();                                                                                      \
-        before_call;                                                                                         \
-        CUresult outcome = GROWING(arguments);                                                               \
+        CUresult outcome = call;                                                                             \
         if (to_close) aq_gate_leave(to_close, outcome == CUDA_SUCCESS);                                      \
         outcome;                                                                                             \
     })
 
 /* Most launches have nothing to prepare and no latch to pass, and many no gate. Each case gets code of its own. */
-#define SELDOM(condition) __builtin_expect(condition, false)
 #define LAUNCHED(f, s, work, arguments)                                                                      \
-    (SELDOM(!aq_kernel_is_ready(f) || aq_elastic) ? aq_prepare_launch(f, s) ?: GATED(s, work, arguments)     \
-     : SELDOM(aq_any_gate_on())                   ? IN_TURN(s, work, (void)0, arguments)                     \
-                                                  : (aq_note_work(), GROWING(arguments)))
+    (AQ_SELDOM(!aq_kernel_is_ready(f) || aq_elastic)                                                         \
+         ? aq_prepare_launch(f, s) ?: AQ_RESIDENT_ON(STREAM(s), LAUNCHED_IN_TURN(s, work, arguments))        \
+     : AQ_SELDOM(aq_any_gate_on()) ? LAUNCHED_IN_TURN(s, work, arguments)                                    \
+                                   : WORKING(AQ_QUICK_CALL, arguments))
 
 /* One kernel on each of several GPUs. They must start together, so each passes its gate before any is launched. */
 static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) real, CUDA_LAUNCH_PARAMS *all,
@@ -71,8 +74,7 @@ static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) rea
         struct aq_work work = aq_kernel_work(one->function, one->gridDimX, one->gridDimY, one->gridDimZ, threads);
         to_close[one - all] = aq_gate_enter(one->hStream, work);
     }
-    aq_note_work();
-    CUresult outcome = GROWING((all, count, flags));
+    CUresult outcome = WORKING(AQ_QUICK_CALL, (all, count, flags));
     for (unsigned i = 0; i < known; i++)
         if (to_close[i]) aq_gate_leave(to_close[i], outcome == CUDA_SUCCESS);
     return outcome;
@@ -97,8 +99,9 @@ static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) rea
     })
 
 #define BREAK(s) (aq_any_gate_on() ? aq_gate_break(STREAM(s)) : (void)0)
-#define WAITING(s, arguments) (BREAK(s), real arguments)
-#define RECORDING(s, event, arguments) (aq_any_gate_on() ? aq_gate_record(STREAM(s), event) : (void)0, real arguments)
+#define WAITING(s, arguments) (BREAK(s), AQ_QUEUING(real arguments))
+#define RECORDING(s, event, arguments)                                                                       \
+    (aq_any_gate_on() ? aq_gate_record(STREAM(s), event) : (void)0, AQ_QUEUING(real arguments))
 #define REST(s) aq_gate_rest(STREAM(s), NULL)
 
 #include "hooks.def"

@@ -15,6 +15,7 @@
 
 /* Keeps a function out of the path that every launch or allocation takes, which then need not save registers for it. */
 #define AQ_RARE __attribute__((cold, noinline))
+#define AQ_SELDOM(condition) __builtin_expect(condition, false)
 /* Declares a variable that such a path reads, so that it is addressed directly. */
 #define AQ_HOT extern __attribute__((visibility("hidden")))
 

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "queuing.h"
 #include "tuning.h"
 
 /* A core that has idled for long takes up to 100 µs to wake, which every urgent request would wait for.
@@ -59,8 +60,8 @@ static bool register_word(struct aq_door *door, struct aq_door_handle *handle, C
 }
 
 bool aq_door_prepare(struct aq_door *door, struct aq_door_handle *handle, CUcontext context) {
-    if (!handle->taken && !handle->unavailable)
+    if (!handle->taken && !handle->unavailable && !aq_another_stands())
         handle->unavailable = !aq_cuda.cuStreamWaitValue32_v2 || !aq_cuda.cuMemHostRegister_v2 ||
                               !start_doorman(door) || !register_word(door, handle, context);
-    return !handle->unavailable;
+    return handle->taken && !handle->unavailable;
 }

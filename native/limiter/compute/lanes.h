@@ -2,6 +2,7 @@
  * These are called with the gate's lock, and with capture relaxed where they call the driver. */
 #pragma once
 
+#include "queuing.h"
 #include "state.h"
 
 /* NULL when host memory has run out. */
@@ -12,7 +13,7 @@ struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream s
 #define AQ_ENQUEUE(lane, call)                                                                               \
     ({                                                                                                       \
         aq_begin_enqueuing(lane);                                                                            \
-        __auto_type enqueued = call;                                                                         \
+        __auto_type enqueued = AQ_QUEUING(call);                                                             \
         aq_end_enqueuing(lane);                                                                              \
         enqueued;                                                                                            \
     })

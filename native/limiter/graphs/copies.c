@@ -3,6 +3,7 @@
 
 #include "memory/ledger.h"
 #include "process.h"
+#include "queuing.h"
 #include "shadow.h"
 
 /* A door in a graph stops the GPU for a few microseconds, so these are further apart than a stream's. */
@@ -132,9 +133,10 @@ void aq_fit_copy(struct aq_shadow *shadow) {
     int64_t stride = wanted_stride(shadow);
     bool misfit = 2 * stride > 3 * copy->doors.stride || 3 * stride < 2 * copy->doors.stride;
     bool builds = (!copy->exec || misfit) && aq_now() >= shadow->next_build_at;
+    bool changes = copy->exec ? builds || copy->stale : builds && stride < shadow->extent.depth;
+    if (!changes || aq_another_stands()) return;
     if (builds && copy->exec) aq_put_off_copy(shadow);
-    if (!builds && copy->exec && copy->stale && !refresh(shadow)) builds = true;
-    if (!builds) return;
+    if (!builds && refresh(shadow)) return;
     aq_drop_copy(shadow);
     if (stride >= shadow->extent.depth || build(shadow, stride)) return;
     aq_drop_copy(shadow);

@@ -1,6 +1,7 @@
 /* Launches the program's graph or the copy, and keeps the launches in order across a change between them. */
 #include "compute/gate.h"
 #include "process.h"
+#include "queuing.h"
 #include "shadow.h"
 
 static bool is_in(CUcontext context, CUstream stream) {
@@ -12,10 +13,10 @@ static void plan(struct aq_shadow *shadow, CUgraphExec exec, CUstream stream) {
     aq_look_at_gate(shadow, exec);
     if (aq_graphs_may_change_unseen) aq_forsake(shadow);
     if (!shadow->below_higher) {
-        aq_drop_copy(shadow);
+        if (shadow->copy.exec && !aq_another_stands()) aq_drop_copy(shadow);
         shadow->next_build_at = shadow->build_pause = 0;
     } else if (is_in(shadow->context, stream) && aq_cuda.cuCtxPushCurrent_v2(shadow->context) == CUDA_SUCCESS) {
-        if (!shadow->mark && aq_cuda.cuEventCreate(&shadow->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
+        if (!shadow->mark && !aq_another_stands() && aq_cuda.cuEventCreate(&shadow->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
             shadow->mark = NULL;
         if (shadow->mark) aq_fit_copy(shadow);
         aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
@@ -27,7 +28,7 @@ bool aq_plan_graph(CUgraphExec exec, CUstream stream) {
     if (!aq_shadow_count || !aq_stream_executes(stream)) return false;
     struct aq_shadow *shadow = aq_lock_shadow(exec);
     if (!shadow) return false;
-    if (aq_any_gate_on() || shadow->below_higher) {
+    if (aq_any_gate_on() || shadow->below_higher || shadow->copy.exec) {
         CUstreamCaptureMode mode = aq_relax_capture();
         plan(shadow, exec, stream);
         aq_restore_capture(mode);

@@ -2,6 +2,7 @@
 #include "holdings.h"
 #include "hooks.h"
 #include "process.h"
+#include "queuing.h"
 
 #define PITCH_ALIGNMENT 512
 
@@ -61,7 +62,7 @@ CUresult aq_free_buffer(AQ_REAL(cuMemFree_v2) real, CUdeviceptr address) {
 CUresult aq_free_in_order(AQ_REAL(cuMemFreeAsync) real, CUdeviceptr address, CUstream stream) {
     if (!aq_limiting()) return real(address, stream);
     struct aq_release release = aq_begin_release(address);
-    CUresult status = aq_end_release(&release, real(address, stream));
+    CUresult status = aq_end_release(&release, AQ_QUEUING(real(address, stream)));
     if (release.credit) aq_note_possible_growth(); /* a plain buffer stays until the stream gets there */
     return status;
 }

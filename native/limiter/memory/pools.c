@@ -2,6 +2,7 @@
 #include "caches.h"
 #include "hooks.h"
 #include "process.h"
+#include "queuing.h"
 #include "table.h"
 
 /* Held while we ask about a pool, so that it cannot be destroyed meanwhile. */
@@ -127,14 +128,14 @@ CUresult aq_allocate_in_order(AQ_REAL(cuMemAllocAsync) real, CUdeviceptr *out, s
     if (!gpu || aq_cuda.cuDeviceGetMemPool(&pool, gpu->device) != CUDA_SUCCESS) return real(out, size, stream);
     struct attempt attempt;
     if (!begin(&attempt, pool, size, stream)) return CUDA_ERROR_OUT_OF_MEMORY;
-    return finish(&attempt, real(out, size, stream), out);
+    return finish(&attempt, AQ_QUEUING(real(out, size, stream)), out);
 }
 
 CUresult aq_allocate_from_pool(AQ_REAL(cuMemAllocFromPoolAsync) real, CUdeviceptr *out, size_t size,
                                CUmemoryPool pool, CUstream stream) {
     struct attempt attempt;
     if (!begin(&attempt, pool, size, stream)) return CUDA_ERROR_OUT_OF_MEMORY;
-    return finish(&attempt, real(out, size, pool, stream), out);
+    return finish(&attempt, AQ_QUEUING(real(out, size, pool, stream)), out);
 }
 
 CUresult aq_pool_created(CUresult status, const CUmemoryPool *handle, const CUmemPoolProps *properties) {

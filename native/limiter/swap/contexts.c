@@ -15,9 +15,8 @@ static struct known {
     struct known *next;
 } *oldest;
 
-void aq_swap_context_began(struct aq_gpu *gpu, CUcontext context) {
+void aq_list_context(const struct aq_gpu *gpu, CUcontext context) {
     static uint64_t numbers;
-    if (!aq_elastic) return;
     pthread_mutex_lock(&lock);
     struct known **end = &oldest;
     while (*end) end = &(*end)->next;

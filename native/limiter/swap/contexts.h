@@ -3,6 +3,7 @@
 
 #include "elastic.h"
 
+void aq_list_context(const struct aq_gpu *gpu, CUcontext context);
 /* Calls `action` in each of the GPU's contexts, or with NULL in all, until it gives false. False at exit too. */
 bool aq_in_each_context(const struct aq_gpu *gpu, bool (*action)(void));
 /* Makes `context` current, or with NULL the GPU's oldest, and keeps it from ending. NULL if there is none. */

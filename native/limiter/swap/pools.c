@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "fences.h"
 #include "hooks.h"
 #include "memory/hooks.h"
 #include "process.h"
@@ -18,9 +19,7 @@ struct aq_pool {
 
 struct resting {
     struct aq_buffer *buffer;
-    CUevent event;
-    const struct aq_gpu *gpu; /* the event's, as is the context */
-    CUcontext context;
+    struct aq_fence *fence;
     CUstream stream;
     pthread_t thread;
     int64_t since;
@@ -29,9 +28,6 @@ struct resting {
 
 static struct aq_pool *pools;
 static struct resting *newest[AQ_MAX_GPUS];
-/* Their events are used again, because making or destroying one blocks while any thread waits on a full stream.
- * For the same reason nothing is queued under the lock. */
-static struct resting *spares;
 
 static struct aq_pool *pool_for(CUmemoryPool handle) {
     struct aq_pool *pool = pools;
@@ -58,8 +54,6 @@ static int64_t in_use(const struct aq_buffer *buffer) { return (int64_t)buffer->
 
 static void leave_pool(struct aq_buffer *buffer) { count(buffer->pool, -in_use(buffer), -buffer->capacity); }
 
-static bool has_passed(const struct resting *resting) { return aq_cuda.cuEventQuery(resting->event) != CUDA_ERROR_NOT_READY; }
-
 static void push(struct resting **list, struct resting *resting) {
     resting->next = *list;
     *list = resting;
@@ -73,7 +67,8 @@ static struct resting *take(struct resting **link) {
 
 static void release(struct resting **link) {
     struct aq_buffer *buffer = (*link)->buffer;
-    push(&spares, take(link));
+    aq_drop_fence((*link)->fence);
+    free(take(link));
     count(buffer->pool, 0, -buffer->capacity);
     buffer->pool = NULL;
     aq_delete_buffer(buffer);
@@ -84,7 +79,7 @@ static void release_passed(const struct aq_gpu *gpu, const struct aq_pool *only,
     for (struct resting **link = &newest[gpu->device]; *link;) {
         const struct aq_pool *pool = (*link)->buffer->pool;
         bool surplus = !pool || !pool->handle || (uint64_t)pool->reserved > (keep ? *keep : pool->release_threshold);
-        if ((!only || pool == only) && (surplus || (*link)->since < time) && has_passed(*link))
+        if ((!only || pool == only) && (surplus || (*link)->since < time) && aq_has_passed((*link)->fence))
             release(link);
         else
             link = &(*link)->next;
@@ -99,21 +94,16 @@ void aq_release_resting(struct aq_gpu *gpu, bool trim) {
 }
 
 void aq_end_resting(struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcontext), CUcontext ended) {
+    aq_end_fences(gpu, has_ended, ended);
     for (int device = 0; device < aq_device_count; device++) {
         for (struct resting **link = &newest[device]; *link;) {
             const struct aq_buffer *buffer = (*link)->buffer;
-            bool event_ended = (*link)->gpu == gpu && has_ended((*link)->context, ended);
-            if (event_ended || (buffer->gpu == gpu && buffer->context && has_ended(buffer->context, ended)))
+            bool buffer_ended = buffer->gpu == gpu && buffer->context && has_ended(buffer->context, ended);
+            if (buffer_ended || aq_has_ended((*link)->fence))
                 release(link);
             else
                 link = &(*link)->next;
         }
-    }
-    for (struct resting **link = &spares; *link;) {
-        if ((*link)->gpu == gpu && has_ended((*link)->context, ended))
-            free(take(link));
-        else
-            link = &(*link)->next;
     }
 }
 
@@ -121,7 +111,7 @@ static bool rests_on(const struct resting *resting, CUstream stream) {
     return resting->stream == stream && (stream != CU_STREAM_PER_THREAD || pthread_equal(resting->thread, pthread_self()));
 }
 
-/* Waiting for the event makes any buffer safe. Taking only these adds no wait that the program did not have.
+/* Waiting for the fence makes any buffer safe. Taking only these adds no wait that the program did not have.
  * It lets go of the lock for the wait. */
 static struct aq_buffer *reuse(const struct aq_gpu *gpu, struct aq_pool *pool, size_t size, CUstream stream) {
     struct resting **best = NULL;
@@ -130,17 +120,15 @@ static struct aq_buffer *reuse(const struct aq_gpu *gpu, struct aq_pool *pool, s
         int64_t waste = buffer->capacity - aq_round_up(size, 1);
         if (buffer->pool != pool || waste < 0 || waste > aq_max(buffer->capacity / 4, 512)) continue;
         if (best && buffer->capacity >= (*best)->buffer->capacity) continue;
-        if (rests_on(*link, stream) || has_passed(*link)) best = link;
+        if (rests_on(*link, stream) || aq_has_passed((*link)->fence)) best = link;
         if (best == link && !waste) break;
     }
     if (!best) return NULL;
     struct resting *resting = take(best);
     struct aq_buffer *buffer = resting->buffer;
-    pthread_mutex_unlock(&aq_blocks_lock);
-    CUresult status = aq_cuda.cuStreamWaitEvent(stream, resting->event, 0);
-    pthread_mutex_lock(&aq_blocks_lock);
-    push(status ? &newest[gpu->device] : &spares, resting);
-    if (status) return NULL;
+    if (aq_await_fence(resting->fence, stream)) return push(&newest[gpu->device], resting), NULL;
+    aq_drop_fence(resting->fence);
+    free(resting);
     buffer->freed = false;
     buffer->range.size = size; /* within its capacity, so its place among the others stays */
     count(pool, in_use(buffer), 0);
@@ -191,46 +179,15 @@ CUresult aq_swap_allocate_from_pool(AQ_REAL(cuMemAllocFromPoolAsync) real, CUdev
     return gpu ? AQ_RESIDENT(allocate(gpu, pool, out, size, stream)) : aq_allocate_from_pool(real, out, size, pool, stream);
 }
 
-static CUresult new_resting(const struct aq_gpu *gpu, CUcontext context, struct resting **out) {
-    CUevent event;
-    CUresult status = aq_cuda.cuCtxPushCurrent_v2(context);
-    if (status) return status;
-    if (!(status = aq_cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING))) {
-        if ((*out = malloc(sizeof **out)))
-            **out = (struct resting){.event = event, .gpu = gpu, .context = context};
-        else
-            aq_cuda.cuEventDestroy_v2(event), status = CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    aq_cuda.cuCtxPopCurrent_v2(&context);
-    return status;
-}
-
-static CUresult record(const struct resting *resting, CUstream stream) {
-    CUresult status = aq_cuda.cuCtxPushCurrent_v2(resting->context);
-    if (status) return status;
-    status = aq_cuda.cuEventRecord(resting->event, stream);
-    aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
-    return status;
-}
-
-/* It lets go of the lock while the driver has the event. */
+/* It lets go of the lock while the driver has the fence. */
 static CUresult lay_to_rest(struct aq_buffer *buffer, CUstream stream) {
-    CUcontext context;
-    const struct aq_gpu *gpu = aq_gpu_of_stream(stream, &context);
-    if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
-    struct resting **link = &spares;
-    while (*link && (*link)->context != context) link = &(*link)->next;
-    struct resting *resting = take(link);
+    struct resting *resting = malloc(sizeof *resting);
+    if (!resting) return CUDA_ERROR_OUT_OF_MEMORY;
+    *resting = (struct resting){.buffer = buffer, .stream = stream, .thread = pthread_self(), .since = aq_now()};
     buffer->freed = true;
-    pthread_mutex_unlock(&aq_blocks_lock);
-    CUresult status = (resting ? CUDA_SUCCESS : new_resting(gpu, context, &resting)) ?: record(resting, stream);
-    pthread_mutex_lock(&aq_blocks_lock);
-    if (resting) push(status ? &spares : &newest[buffer->gpu->device], resting);
-    if (status) return buffer->freed = false, status;
-    resting->buffer = buffer;
-    resting->stream = stream;
-    resting->thread = pthread_self();
-    resting->since = aq_now();
+    CUresult status = aq_place_fence(stream, &resting->fence);
+    if (status) return buffer->freed = false, free(resting), status;
+    push(&newest[buffer->gpu->device], resting);
     count(buffer->pool, -in_use(buffer), 0);
     return CUDA_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /* Stream-ordered pools. The driver's own memory cannot move, so its pools stay empty and serve only as names.
- * A buffer that is freed rests with an event, and is used again behind that event or released after it. */
+ * A buffer that is freed rests with a fence, and is used again behind that fence or released after it. */
 #pragma once
 
 #include "buffers.h"

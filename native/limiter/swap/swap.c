@@ -6,6 +6,7 @@
 #include "buffers.h"
 #include "cgroup.h"
 #include "contexts.h"
+#include "fences.h"
 #include "host.h"
 #include "memory/caches.h"
 #include "mover.h"
@@ -50,6 +51,12 @@ void aq_stop_swapping(void) {
 void aq_forget_swapping(void) {
     aq_elastic = false;
     aq_buffer_count = 0;
+}
+
+void aq_swap_context_began(struct aq_gpu *gpu, CUcontext context) {
+    if (!aq_elastic) return;
+    aq_list_context(gpu, context);
+    aq_stock_fences(gpu, context);
 }
 
 void aq_swap_freeze(void) {

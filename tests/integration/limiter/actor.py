@@ -135,6 +135,32 @@ def new_flag():
     return flag, cuda.get("cuMemHostGetDevicePointer_v2", address, 0)
 
 
+class FullStream:
+    """A thread that comes to stand in a call on a full stream, and stays there until `flag` is set."""
+
+    def __init__(self):
+        self.flag, self.address = new_flag()
+        self.stream, self.calls = cuda.create_stream(), []
+        self.thread = threading.Thread(target=self.fill, args=[cuda.get("cuCtxGetCurrent"), new_flag()[1]])
+        self.thread.start()
+        while len(self.calls) < 1000 or time.monotonic() - self.calls[-1] < 0.1:
+            time.sleep(0.01)
+
+    def fill(self, context, scratch):
+        cuda.call("cuCtxSetCurrent", context)
+        cuda.launch(cuda.function(module, "wait_for"), self.address, stream=self.stream)
+        for _ in range(1100):
+            cuda.call("cuStreamWriteValue32_v2", self.stream, scratch, 0, 0)
+            self.calls.append(time.monotonic())
+
+    def stands(self):
+        return len(self.calls) < 1100
+
+    def release(self):
+        self.flag.value = 1
+        self.thread.join()
+
+
 def evaluate(source):
     *statements, last = ast.parse(source).body
     if not isinstance(last, ast.Expr):

@@ -104,6 +104,21 @@ def test_a_thread_that_fills_its_stream_blocks_no_other(machine, writes):
     assert tenant("len(rounds)") == 100
 
 
+def test_a_stream_that_was_full_before_a_neighbour_came_blocks_no_other(machine):
+    tenant = machine.run().started()
+    tenant("other = cuda.create_stream(); full = FullStream()")
+    machine.run("--priority high").started()
+    record = tenant.record
+
+    def passes_gate():
+        assert tenant("cuda.launch(spin, 0, stream=other); cuda.synchronize(other); full.stands()")
+        return read_usage(record).seconds_since_launch is not None
+
+    eventually(passes_gate)
+    tenant("full.release(); cuda.launch(spin, 20 * MS, stream=other); cuda.synchronize()")
+    eventually(lambda: read_usage(record).gpu_seconds > 0.01)
+
+
 COPIES = """
 size, stream = 64 * MIB, cuda.create_stream()
 card, other, host = cuda.allocate(size), cuda.allocate(size), cuda.get('cuMemAllocHost_v2', size)

@@ -73,6 +73,18 @@ def test_a_graph_from_before_the_higher_tenant_stops_for_it_and_is_freed_by_its_
     assert lower.ask("graphs.marks()") == [1]
 
 
+def test_a_graph_is_launched_without_doors_while_another_thread_stands_at_a_full_stream(lower):
+    lower.ask("it = instantiate(marking()[0])")
+    lower.get_doors()
+    launch = "cuda.call('cuGraphLaunch', it, stream); cuda.synchronize(stream); full.stands()"
+    for change in ("it = instantiate(marking()[0])", "graphs.update(it, marking(mark=2)[0])"):
+        lower.ask(f"{change}; full = FullStream()")
+        stands, with_doors = lower.launch(launch)
+        assert stands and not with_doors, change
+        lower.ask("full.release()")
+        eventually(lambda: lower.launch()[1])
+
+
 def test_the_programs_graph_is_left_as_it_was_and_later_changes_to_it_do_not_run(lower):
     shape = "graphs.nodes(graph), graphs.edges(graph)"
     before = lower.ask(f"graph, node = marking(); {shape}")

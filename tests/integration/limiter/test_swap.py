@@ -351,6 +351,25 @@ def test_a_pool_reuses_memory_in_stream_order_and_reports_it(machine):
     assert a("take(88) and intact()")
 
 
+def test_frees_go_on_and_keep_their_order_while_another_thread_stands_at_a_full_stream(machine):
+    a = Cards(machine, 400).tenant("a", CONTEXT, CONTEXT + 128).started()
+    a(
+        "held, idle, other = (cuda.create_stream() for _ in range(3)); flag, address = new_flag()\n"
+        "allocate = lambda count, stream: {cuda.get('cuMemAllocAsync', 512, stream) for _ in range(count)}\n"
+        "late, early = allocate(400, held), allocate(400, idle)  # more than the events in reserve\n"
+        "cuda.launch(cuda.function(module, 'wait_for'), address, stream=held); full = FullStream()\n"
+        "for buffer in late: cuda.call('cuMemFreeAsync', buffer, held)\n"
+        "for buffer in early: cuda.call('cuMemFreeAsync', buffer, idle)\n"
+        "cuda.synchronize(idle)"
+    )
+    assert a("found = allocate(800, other); [full.stands(), early <= found, len(late & found)]") == [
+        True,
+        True,
+        0,
+    ]
+    assert a("flag.value = 1; cuda.synchronize(held); allocate(400, other) == late")
+
+
 @pytest.mark.parametrize("seed", os.environ.get("ALIQUOT_SWAP_SEEDS", "1").split())
 def test_nothing_is_lost_by_tenants_that_use_memory_at_random(machine_with, seed):
     cards = Cards(machine_with("2xT4"), 4 * 200 + 330)

@@ -1,0 +1,23 @@
+/* A fence is a place in a stream, which shows when the work before it has ended.
+ *
+ * Each has an event, and those are used again. While queuing.h forbids making more, a fence that has not been
+ * passed may be moved back to a later one on its stream, which frees its event. */
+#pragma once
+
+#include "gpu.h"
+
+struct aq_fence;
+
+/* For a new context. It takes aq_blocks_lock itself, and the others expect that. */
+void aq_stock_fences(const struct aq_gpu *gpu, CUcontext context);
+
+/* These two queue, and let go of the lock meanwhile. */
+CUresult aq_place_fence(CUstream stream, struct aq_fence **out);
+CUresult aq_await_fence(struct aq_fence *fence, CUstream stream);
+
+bool aq_has_passed(const struct aq_fence *fence);
+void aq_drop_fence(struct aq_fence *fence);
+
+/* For contexts that have ended, and their events with them. Their fences still have to be dropped. */
+void aq_end_fences(const struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcontext), CUcontext ended);
+bool aq_has_ended(const struct aq_fence *fence);
