@@ -3,6 +3,8 @@
 No kubelet serves them, so their pods stay Pending, and one that is deleted stays until it is forced.
 """
 
+from datetime import UTC, datetime
+
 import msgspec
 
 from aliquot.api.gpunode import GPUNodeStatus, Offer, OfferedGPU
@@ -63,6 +65,12 @@ class StandIns:
         self.cluster.create(NODES, node_manifest(name, status, cpu))
         if status.gpus[0].offer is Offer.FRACTIONAL:
             self.cluster.wait_offering(name, sum(gpu.memory_mib for gpu in status.gpus), "nvidia.com/gpumem")
+
+    def heartbeat(self, name):
+        """A node that is silent for a minute is tainted, which has the kube-scheduler retry waiting pods."""
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now}
+        self.cluster.patch(NODES, name, {"status": {"conditions": [ready]}}, subresource="status")
 
     def report(self, name, **gpus):
         status = msgspec.to_builtins(gpu_status(name, **gpus))

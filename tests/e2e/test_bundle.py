@@ -11,6 +11,8 @@ from deploy import bundle, release
 
 REGISTRY, DIGEST = "registry.example.com/gpu", "sha256:" + "1" * 64
 IMAGE = f"{REGISTRY}/aliquot@{DIGEST}"
+RETRIES = "--pod-max-in-unschedulable-pods-duration=30s"
+SYNCHRONOUS = "--feature-gates=SchedulerAsyncPreemption=false"
 
 
 @pytest.fixture(scope="module")
@@ -61,11 +63,31 @@ def test_the_bundle_has_only_what_olm_installs_and_its_catalog_names_it(cluster,
     assert {each["image"] for each in entry["relatedImages"]} == {"the-bundle", IMAGE}
 
 
-def test_one_rendering_serves_every_version_of_kubernetes(chart, objects):
+def test_one_rendering_serves_every_version_of_kubernetes_but_for_the_schedulers_flags(chart, objects):
     oldest = bundle.render(
         chart, [f"--set=image.digest={DIGEST}"], False, "v" + objects[0]["spec"]["minKubeVersion"]
     )
+    containers(oldest)["scheduler"]["command"].remove(RETRIES)
     assert oldest == json.loads(objects[1]["data"]["contents.json"])["kubernetes"]
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "flags"),
+    [
+        ("v1.32.4", "", [RETRIES]),
+        ("v1.33.0-eks-1a2b3c", "", [RETRIES, SYNCHRONOUS]),
+        ("v1.36.1", "", [RETRIES, SYNCHRONOUS]),
+        ("v1.37.0", "", []),
+        ("v1.34.3", "v1.31.4", [RETRIES]),
+        ("v1.34.3", "mirrored", [RETRIES, SYNCHRONOUS]),
+    ],
+)
+def test_chart_and_operator_give_a_scheduler_only_the_flags_that_it_has(chart, objects, version, tag, flags):
+    by_helm = bundle.render(chart, [f"--set=scheduler.image.tag={tag}"], False, version)
+    settings = {"ALIQUOT_SCHEDULER_IMAGE": tag and f"mirror:5000/kube-scheduler:{tag}"}
+    by_operator = objects_for(objects[1]["data"]["contents.json"], "gpus", version, False, settings)
+    for made in (by_helm, by_operator):
+        assert containers(made)["scheduler"]["command"][3:] == flags
 
 
 @pytest.mark.parametrize("openshift", [False, True])

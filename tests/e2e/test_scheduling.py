@@ -306,6 +306,31 @@ def test_eviction_for_cpu_happens_only_where_a_card_can_be_had(nodes, jobs, urge
     assert jobs.cards("again") == ["hopeless-0"]
 
 
+def test_an_eviction_for_cpu_that_a_quota_held_back_follows_its_raise(cluster, nodes, jobs, urgent):
+    nodes.add("busy", cards=1, cpu="4")
+    nodes.heartbeat("busy")
+    wait_for(lambda: not cluster.get(NODES, "busy")["spec"].get("taints"), "the node to count as ready")
+    metadata = {"name": "memory", "namespace": jobs.namespace}
+    cluster.create(
+        RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": {"limits.nvidia.com/gpumem": "8Gi"}}}
+    )
+    wait_for_quota(jobs, {"gpumem": 9000})
+    jobs.place("peer", {"gpumem": 6000}, **urgent)
+    jobs.place("bystander", {"gpumem": 100, "cpu": 3})
+    jobs.add("urgent", {"gpumem": 6000, "cpu": 2}, **urgent)
+    jobs.waits("urgent", "Insufficient cpu")
+    assert not jobs.leaving()
+    # The kube-scheduler sees nothing of this.
+    raised = {"spec": {"hard": {"limits.nvidia.com/gpumem": "16Gi"}}}
+    cluster.patch(RESOURCE_QUOTAS, "memory", raised, jobs.namespace)
+
+    def leaving():
+        nodes.heartbeat("busy")
+        return jobs.leaving()
+
+    assert wait_for(leaving, "the scheduler's own eviction", interval=1) == {"bystander"}
+
+
 @pytest.mark.parametrize(("on_whole", "on_parts"), [("a", "xy"), ("ab", "x")])
 def test_room_is_made_on_one_kind_of_node_only(nodes, jobs, urgent, on_whole, on_parts):
     nodes.add("whole", cards=2, offer=Offer.WHOLE)

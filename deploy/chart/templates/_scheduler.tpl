@@ -43,8 +43,22 @@ extenders:
 - name: scheduler
   {{- /* Managed clusters add to the version, as in v1.34.1-eks-1a2b3c, and --kube-version may leave out the patch. */}}
   {{- $version := semver .Capabilities.KubeVersion.Version }}
-  {{- include "aliquot.imageFields" (list . .Values.scheduler.image (printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch)) | nindent 2 }}
-  command: [kube-scheduler, --config=/etc/aliquot/scheduler.yaml, --secure-port=0]
+  {{- $tag := printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch }}
+  {{- include "aliquot.imageFields" (list . .Values.scheduler.image $tag) | nindent 2 }}
+  command:
+    - kube-scheduler
+    - --config=/etc/aliquot/scheduler.yaml
+    - --secure-port=0
+    {{- /* A scheduler that has dropped or locked one of these would not start, so only known versions get them. */}}
+    {{- $tag = regexFind `^v1\.\d+\.` (toString .Values.scheduler.image.tag) | default $tag }}
+    {{- if regexMatch `^v1\.3[1-6]\.` $tag }}
+    # Nothing else retries a pod that lacks CPU once the extender would let it evict for that.
+    - --pod-max-in-unschedulable-pods-duration=30s
+    {{- end }}
+    {{- if regexMatch `^v1\.3[3-6]\.` $tag }}
+    # This strands a pod whose victim ends at that very moment (kubernetes/kubernetes#141694).
+    - --feature-gates=SchedulerAsyncPreemption=false
+    {{- end }}
   # This probes the controller. Without one the scheduler can place nothing, and should give up its lease.
   livenessProbe:
     httpGet: {path: /healthz, port: 8080}

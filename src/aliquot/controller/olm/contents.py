@@ -21,6 +21,11 @@ ANY_NAMESPACE = "namespace-of-the-operator"
 ANY_VERSION = "v1.999.999"
 """The chart is rendered with these two, which are then replaced."""
 SCHEDULER_IMAGE = "ALIQUOT_SCHEDULER_IMAGE"
+# The chart gives these only to some versions, and says why.
+_SCHEDULER_FLAGS = (
+    (r"v1\.3[1-6]\.", "--pod-max-in-unschedulable-pods-duration=30s"),
+    (r"v1\.3[3-6]\.", "--feature-gates=SchedulerAsyncPreemption=false"),
+)
 
 _RBAC, _ADMISSION = "rbac.authorization.k8s.io/v1", "admissionregistration.k8s.io/v1"
 DEVICE_CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses", optional=True)
@@ -76,18 +81,21 @@ def objects_for(
     settings = {name: value for name, value in environment.items() if name.startswith("ALIQUOT_")}
     for obj in objects:
         if kind_of(obj) in (kinds.DEPLOYMENTS, kinds.DAEMON_SETS):
-            _configure(obj["spec"]["template"], settings)
+            _configure(obj["spec"]["template"], settings, plain_version)
         elif obj["metadata"]["name"] == NODE_POD:
-            _configure(pod := msgspec.json.decode(obj["data"]["pod"]), settings)
+            _configure(pod := msgspec.json.decode(obj["data"]["pod"]), settings, plain_version)
             obj["data"]["pod"] = msgspec.json.encode(pod).decode()
     return sorted(objects, key=lambda obj: (KINDS.index(kind_of(obj)), obj["metadata"]["name"] != NODE_POD))
 
 
-def _configure(pod: Object, settings: dict[str, str]) -> None:
+def _configure(pod: Object, settings: dict[str, str], version: str) -> None:
     """A Subscription can set only the operator's variables, so each replaces the chart's of that name."""
     for container in pod["spec"]["containers"]:
         if container["name"] == "scheduler":
             container["image"] = settings.get(SCHEDULER_IMAGE) or container["image"]
+            tagged = re.search(r":(v1\.\d+\.)", container["image"])
+            release = tagged[1] if tagged else version
+            container["command"] += [flag for known, flag in _SCHEDULER_FLAGS if re.match(known, release)]
         for variable in container.get("env", ()):
             if variable["name"] in settings:
                 # The kubelet would expand $(NAME) a second time.
