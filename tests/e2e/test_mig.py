@@ -60,7 +60,8 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
         other = next(gpu for gpu in gpus(cluster, NODE) if "migIndex" in gpu and gpu["uuid"] != device)
         fault(cluster, NODE, f"xid:0:{other['migIndex']}:94")
         cluster.wait_offering(NODE, 21, SMALL)
-        assert [gpu["uuid"] for gpu in gpus(cluster, NODE) if not gpu["healthy"]] == [other["uuid"]]
+        sick = wait_for(lambda: [gpu for gpu in gpus(cluster, NODE) if not gpu["healthy"]], "the report")
+        assert [gpu["uuid"] for gpu in sick] == [other["uuid"]]
 
     pods.clear()
     lay_out(cluster, NODE, "all-3g.20gb")
