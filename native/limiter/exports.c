@@ -41,12 +41,13 @@
         status;                                                                                              \
     })
 #define GROWING(arguments) MAY_GROW(real arguments)
-#define WORKING(kind, arguments) (aq_note_work(), MAY_GROW(AQ_QUEUING_AS(kind, real arguments)))
+#define WORKING(call) (aq_note_work(), MAY_GROW(call))
+#define LAUNCHING(arguments) WORKING(AQ_QUEUING(real arguments))
 
 #define GATED(s, work, arguments) GATED_THEN(s, work, (void)0, arguments)
 #define GATED_THEN(s, work, before_call, arguments)                                                          \
-    AQ_RESIDENT_ON(STREAM(s), IN_TURN(s, work, (before_call, WORKING(AQ_COPY_CALL, arguments))))
-#define LAUNCHED_IN_TURN(s, work, arguments) IN_TURN(s, work, WORKING(AQ_QUICK_CALL, arguments))
+    AQ_RESIDENT_ON(STREAM(s), IN_TURN(s, work, (before_call, WORKING(real arguments))))
+#define LAUNCHED_IN_TURN(s, work, arguments) IN_TURN(s, work, LAUNCHING(arguments))
 #define IN_TURN(s, work, call)                                                                               \
     ({                                                                                                       \
         struct aq_lane *to_close = aq_any_gate_on() ? aq_gate_enter(STREAM(s), work) : NULL;                 \
@@ -60,7 +61,7 @@
     (AQ_SELDOM(!aq_kernel_is_ready(f) || aq_elastic)                                                         \
          ? aq_prepare_launch(f, s) ?: AQ_RESIDENT_ON(STREAM(s), LAUNCHED_IN_TURN(s, work, arguments))        \
      : AQ_SELDOM(aq_any_gate_on()) ? LAUNCHED_IN_TURN(s, work, arguments)                                    \
-                                   : WORKING(AQ_QUICK_CALL, arguments))
+                                   : LAUNCHING(arguments))
 
 /* One kernel on each of several GPUs. They must start together, so each passes its gate before any is launched. */
 static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) real, CUDA_LAUNCH_PARAMS *all,
@@ -74,7 +75,7 @@ static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) rea
         struct aq_work work = aq_kernel_work(one->function, one->gridDimX, one->gridDimY, one->gridDimZ, threads);
         to_close[one - all] = aq_gate_enter(one->hStream, work);
     }
-    CUresult outcome = WORKING(AQ_QUICK_CALL, (all, count, flags));
+    CUresult outcome = LAUNCHING((all, count, flags));
     for (unsigned i = 0; i < known; i++)
         if (to_close[i]) aq_gate_leave(to_close[i], outcome == CUDA_SUCCESS);
     return outcome;

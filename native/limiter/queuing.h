@@ -1,28 +1,31 @@
-/* Which threads are in a call that adds to a stream.
+/* Whether another thread is stuck at a full stream.
  *
- * Such a call blocks while the stream's queue is full, and holds a lock of the driver's meanwhile. Making an event
- * needs that lock, and so may making a graph or registering memory. The program's call at hand may be the one that
- * frees the stream, so we make nothing of our own while another thread stands there. */
+ * A call that adds to a stream blocks while its queue is full, and holds a lock of the driver's meanwhile. Making an
+ * event needs that lock, and so may making a graph or registering memory. Any fast launcher fills its stream, and
+ * while that moves we only wait a moment. One that does not move may need the program's call at hand to free it, so
+ * then we make nothing of our own.
+ *
+ * Copies are left out. They wait for their stream's work as a matter of course, which says nothing of the queue. */
 #pragma once
 
 #include "os.h"
 
-/* A copy can take long for its own reasons, so it says less about the queue. */
-enum aq_call { AQ_NO_CALL, AQ_QUICK_CALL, AQ_COPY_CALL };
+/* A thread sets the first two for itself, and so wipes the last two, which others set. */
+enum aq_call { AQ_NO_CALL, AQ_IN_CALL, AQ_WATCHED_CALL, AQ_STUCK_CALL };
 
-AQ_HOT __thread _Atomic uint8_t *aq_own_call __attribute__((tls_model("initial-exec")));
-AQ_RARE _Atomic uint8_t *aq_list_thread(void);
+AQ_HOT __thread _Atomic enum aq_call *aq_own_call __attribute__((tls_model("initial-exec")));
+AQ_RARE _Atomic enum aq_call *aq_list_thread(void);
 
-#define AQ_QUEUING_AS(kind, call)                                                                            \
+/* For a call that adds to a stream, and otherwise returns at once. */
+#define AQ_QUEUING(call)                                                                                     \
     ({                                                                                                       \
-        _Atomic uint8_t *own_call = AQ_SELDOM(!aq_own_call) ? aq_list_thread() : aq_own_call;                \
-        atomic_store_explicit(own_call, kind, memory_order_relaxed);                                         \
+        _Atomic enum aq_call *own_call = AQ_SELDOM(!aq_own_call) ? aq_list_thread() : aq_own_call;           \
+        atomic_store_explicit(own_call, AQ_IN_CALL, memory_order_relaxed);                                   \
         __auto_type queued = call;                                                                           \
         atomic_store_explicit(own_call, AQ_NO_CALL, memory_order_relaxed);                                   \
         queued;                                                                                              \
     })
-#define AQ_QUEUING(call) AQ_QUEUING_AS(AQ_QUICK_CALL, call)
 
-bool aq_another_is_queuing(void);
-/* Whether such a call lasts for longer than one that finds room. It takes that long to tell, once for each call. */
-bool aq_another_stands(void);
+/* Waits for such calls to end, as making an event would. True for one that outlasts our patience, and at once for
+ * the rest of that call. So ask only just before making something. */
+bool aq_another_is_stuck(void);

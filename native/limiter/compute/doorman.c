@@ -60,7 +60,7 @@ static bool register_word(struct aq_door *door, struct aq_door_handle *handle, C
 }
 
 bool aq_door_prepare(struct aq_door *door, struct aq_door_handle *handle, CUcontext context) {
-    if (!handle->taken && !handle->unavailable && !aq_another_stands())
+    if (!handle->taken && !handle->unavailable && !aq_another_is_stuck())
         handle->unavailable = !aq_cuda.cuStreamWaitValue32_v2 || !aq_cuda.cuMemHostRegister_v2 ||
                               !start_doorman(door) || !register_word(door, handle, context);
     return handle->taken && !handle->unavailable;

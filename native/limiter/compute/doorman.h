@@ -4,6 +4,6 @@
 
 #include "door.h"
 
-/* Under the gate's lock. False while queuing.h forbids it, and where the driver cannot do it, so that queues have
- * to be kept short. */
+/* Under the gate's lock. False where the driver cannot do it, so that queues have to be kept short, and for now
+ * if another thread is stuck (queuing.h). */
 bool aq_door_prepare(struct aq_door *door, struct aq_door_handle *handle, CUcontext context);

@@ -114,14 +114,14 @@ static bool another_has_waited_longer(const struct aq_lane *own) {
 
 /* Making an event blocks for as long as another thread stands at a full stream, which the launch at hand may be
  * about to free. So the stream that has waited longest makes them, and keeps a reserve for the others. A stream
- * that filled up before the gate came on has left no reserve, and work goes untimed until it moves. */
+ * that got stuck before the gate came on has left no reserve, nor an anchor, and work goes untimed until it moves. */
 struct aq_segment *aq_take_spare(const struct aq_lane *lane, bool polled) {
     struct aq_timer *timer = lane->timer;
-    if (timer->spare_counts[polled] < RESERVED_SPARES && !another_has_waited_longer(lane) && !aq_another_stands()) {
+    if (timer->spare_counts[polled] < RESERVED_SPARES && !another_has_waited_longer(lane) && !aq_another_is_stuck()) {
         stock_spares(timer, false, RESERVED_SPARES);
         stock_spares(timer, true, RESERVED_SPARES);
     }
-    if (timer->anchor || !aq_another_stands()) stock_spares(timer, polled, 1);
+    if (timer->anchor || !aq_another_is_stuck()) stock_spares(timer, polled, 1);
     struct aq_segment *segment = timer->spares[polled];
     if (!segment) return NULL;
     timer->spares[polled] = segment->next;

@@ -134,7 +134,7 @@ void aq_fit_copy(struct aq_shadow *shadow) {
     bool misfit = 2 * stride > 3 * copy->doors.stride || 3 * stride < 2 * copy->doors.stride;
     bool builds = (!copy->exec || misfit) && aq_now() >= shadow->next_build_at;
     bool changes = copy->exec ? builds || copy->stale : builds && stride < shadow->extent.depth;
-    if (!changes || aq_another_stands()) return;
+    if (!changes || aq_another_is_stuck()) return;
     if (builds && copy->exec) aq_put_off_copy(shadow);
     if (!builds && refresh(shadow)) return;
     aq_drop_copy(shadow);

@@ -13,11 +13,11 @@ static void plan(struct aq_shadow *shadow, CUgraphExec exec, CUstream stream) {
     aq_look_at_gate(shadow, exec);
     if (aq_graphs_may_change_unseen) aq_forsake(shadow);
     if (!shadow->below_higher) {
-        if (shadow->copy.exec && !aq_another_stands()) aq_drop_copy(shadow);
+        if (shadow->copy.exec && !aq_another_is_stuck()) aq_drop_copy(shadow);
         shadow->next_build_at = shadow->build_pause = 0;
     } else if (is_in(shadow->context, stream) && aq_cuda.cuCtxPushCurrent_v2(shadow->context) == CUDA_SUCCESS) {
-        if (!shadow->mark && !aq_another_stands() && aq_cuda.cuEventCreate(&shadow->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
-            shadow->mark = NULL;
+        bool makes_mark = !shadow->mark && !aq_another_is_stuck();
+        if (makes_mark && aq_cuda.cuEventCreate(&shadow->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS) shadow->mark = NULL;
         if (shadow->mark) aq_fit_copy(shadow);
         aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
     }

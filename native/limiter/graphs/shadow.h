@@ -74,7 +74,7 @@ CUgraphNode aq_node_in_current(struct aq_shadow *shadow, CUgraphNode in_first);
 CUgraphNode aq_node_in(struct aq_shadow *shadow, CUgraph graph, CUgraphNode in_first);
 
 /* copies.c */
-/* Builds, refreshes or drops the copy, to suit the graph's cost, unless queuing.h forbids that for now. */
+/* Builds, refreshes or drops the copy, to suit the graph's cost, unless another thread is stuck (queuing.h). */
 void aq_fit_copy(struct aq_shadow *shadow);
 void aq_drop_copy(struct aq_shadow *shadow);
 /* Runs the program's own graph from now on, or until that is updated as a whole. */

@@ -6,7 +6,7 @@
 #include "process.h"
 #include "queuing.h"
 
-/* An event can be freed as long as fewer streams than this have fences to pass. */
+/* For each context. While fewer streams than this have fences to pass, two of them can be merged. */
 #define RESERVED_EVENTS 256
 
 struct event {
@@ -16,11 +16,11 @@ struct event {
     struct event *next;
 };
 
-/* One without an event has been moved to `later`, or else passed. */
+/* One without an event has been merged into `later`, or else passed. */
 struct aq_fence {
     struct event *event;
     struct aq_fence *later;
-    int holders; /* its owner, and the fences that have been moved to it */
+    int holders; /* its owner, and the fences that have been merged into it */
     int waiters; /* threads that are handing its event to the driver */
     bool ended;
 
@@ -53,6 +53,7 @@ static void keep_spare(struct event *event) {
 }
 
 void aq_stock_fences(const struct aq_gpu *gpu, CUcontext context) {
+    if (aq_another_is_stuck()) return;
     CUstreamCaptureMode mode = aq_relax_capture();
     struct event *made[RESERVED_EVENTS];
     size_t count = 0;
@@ -97,7 +98,7 @@ static bool are_in_order(const struct aq_fence *a, const struct aq_fence *b) {
            a->event->context == b->event->context && pthread_equal(a->thread, b->thread);
 }
 
-/* It is the newest fences that are moved, so that the oldest are still passed in time. */
+/* It is the newest fences that are merged, so that the oldest are still passed in time. */
 static struct event *reclaim_event(CUcontext context) {
     for (struct aq_fence *fence = newest, *older; fence; fence = older) {
         older = fence->older;
@@ -115,6 +116,16 @@ static struct event *reclaim_event(CUcontext context) {
     return NULL;
 }
 
+/* NULL if one has to be made. It may let go of the lock. */
+static struct event *find_event(CUcontext context) {
+    struct event *event = take_spare(context);
+    if (event) return event;
+    pthread_mutex_unlock(&aq_blocks_lock);
+    bool stuck = aq_another_is_stuck();
+    pthread_mutex_lock(&aq_blocks_lock);
+    return stuck ? reclaim_event(context) : NULL;
+}
+
 static CUresult record(const struct event *event, CUstream stream) {
     CUresult status = aq_cuda.cuCtxPushCurrent_v2(event->context);
     if (status) return status;
@@ -129,8 +140,7 @@ CUresult aq_place_fence(CUstream stream, struct aq_fence **out) {
     if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
     struct aq_fence *fence = malloc(sizeof *fence);
     if (!fence) return CUDA_ERROR_OUT_OF_MEMORY;
-    *fence = (struct aq_fence){.event = take_spare(context), .holders = 1, .thread = pthread_self()};
-    if (!fence->event && aq_another_is_queuing()) fence->event = reclaim_event(context);
+    *fence = (struct aq_fence){.event = find_event(context), .holders = 1, .thread = pthread_self()};
 
     pthread_mutex_unlock(&aq_blocks_lock);
     fence->has_stream_id = aq_cuda.cuStreamGetId && aq_cuda.cuStreamGetId(stream, &fence->stream_id) == CUDA_SUCCESS;

@@ -1,7 +1,7 @@
 /* A fence is a place in a stream, which shows when the work before it has ended.
  *
- * Each has an event, and those are used again. While queuing.h forbids making more, a fence that has not been
- * passed may be moved back to a later one on its stream, which frees its event. */
+ * Each has an event, and those are used again. No more can be made while another thread is stuck (queuing.h).
+ * Then a fence may be merged into a later one on its stream, which frees its event and makes it pass later. */
 #pragma once
 
 #include "gpu.h"

@@ -16,6 +16,7 @@ from tests.integration.conformance import api
 
 MIB = 1 << 20
 MS = 1_000_000
+filling = threading.Lock()
 cuda = None
 
 
@@ -49,6 +50,11 @@ def in_thread(action):
     thread.start()
     thread.join()
     return results[0]
+
+
+def in_background(action):
+    context = cuda.get("cuCtxGetCurrent")
+    threading.Thread(target=lambda: (cuda.call("cuCtxSetCurrent", context), action()), daemon=True).start()
 
 
 def create_physical(size, location=api.ON_DEVICE, device=0):
@@ -102,29 +108,26 @@ def launcher(kind, nanoseconds):
 
 def keep_busy(kind="plain", nanoseconds=2 * MS, gap=0):
     """Launches for ever, from a thread of its own and without ever waiting for the GPU."""
-    context, launch = cuda.get("cuCtxGetCurrent"), launcher(kind, nanoseconds)
+    launch = launcher(kind, nanoseconds)
 
     def loop():
-        cuda.call("cuCtxSetCurrent", context)
         while True:
             launch()
             if gap:
                 time.sleep(gap / 1e9)
 
-    threading.Thread(target=loop, daemon=True).start()
+    in_background(loop)
 
 
 def keep_serving(nanoseconds):
     """Launches for ever and waits for each launch, as a small model's server does."""
-    context = cuda.get("cuCtxGetCurrent")
 
     def loop():
-        cuda.call("cuCtxSetCurrent", context)
         while True:
             cuda.launch(spin, nanoseconds)
             cuda.synchronize()
 
-    threading.Thread(target=loop, daemon=True).start()
+    in_background(loop)
 
 
 def new_flag():
@@ -159,6 +162,33 @@ class FullStream:
     def release(self):
         self.flag.value = 1
         self.thread.join()
+
+
+def block_in_copy():
+    """Leaves a thread in a copy to the host that never ends."""
+    stream, card, host = cuda.create_stream(), cuda.allocate(MIB), ctypes.create_string_buffer(MIB)
+    cuda.call("cuStreamWaitValue32_v2", stream, new_flag()[1], 1, 0)
+    in_background(lambda: cuda.call("cuMemcpyDtoHAsync_v2", host, card, MIB, stream))
+    time.sleep(0.1)
+
+
+def keep_full(seconds):
+    """Leaves a thread at a full stream that makes room for one call in that many seconds.
+
+    It begins no call while another holds `filling`, or that one might never get to make an event.
+    """
+    stream, calls = cuda.create_stream(), []
+    nap = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: time.sleep(seconds))
+
+    def fill_up():
+        while True:
+            cuda.call("cuLaunchHostFunc", stream, nap, None)
+            with filling:
+                calls.append(None)
+
+    in_background(fill_up)
+    while len(calls) < 1026:
+        time.sleep(0.01)
 
 
 def evaluate(source):

@@ -45,6 +45,19 @@ def test_overlapping_streams_and_threads_use_the_gpu_once(machine):
     holds_at(machine, 40, tenant)
 
 
+@pytest.mark.parametrize("other", ["block_in_copy()", "keep_full(0.15)"])
+def test_work_is_charged_while_another_thread_waits_in_the_driver(machine, other):
+    tenant = machine.run("--compute 90").started()
+    tenant(f"stream = cuda.create_stream(); {other}")
+    record = tenant.record
+
+    def is_charged():
+        tenant("with filling: cuda.launch(spin, 20 * MS, stream=stream); cuda.synchronize(stream)")
+        return read_usage(record).gpu_seconds > 0.01
+
+    eventually(is_charged)
+
+
 def test_processes_share_one_cap(machine):
     tenant = machine.run("--compute 30").started()
     sibling = tenant.sibling().started()

@@ -85,6 +85,13 @@ def test_a_graph_is_launched_without_doors_while_another_thread_stands_at_a_full
         eventually(lambda: lower.launch()[1])
 
 
+def test_a_graph_gets_doors_while_another_thread_is_in_a_copy(lower):
+    lower.ask("it = instantiate(marking()[0])")
+    lower.get_doors()
+    lower.ask("it = instantiate(marking()[0]); block_in_copy()")
+    eventually(lambda: lower.launch("cuda.call('cuGraphLaunch', it, stream); cuda.synchronize(stream)")[1])
+
+
 def test_the_programs_graph_is_left_as_it_was_and_later_changes_to_it_do_not_run(lower):
     shape = "graphs.nodes(graph), graphs.edges(graph)"
     before = lower.ask(f"graph, node = marking(); {shape}")

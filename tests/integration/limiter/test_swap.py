@@ -370,6 +370,27 @@ def test_frees_go_on_and_keep_their_order_while_another_thread_stands_at_a_full_
     assert a("flag.value = 1; cuda.synchronize(held); allocate(400, other) == late")
 
 
+def test_a_free_does_not_wait_for_later_ones_because_another_thread_is_in_a_copy(machine):
+    a = Cards(machine, 400).tenant("a", CONTEXT, CONTEXT + 128).started()
+    a(
+        "held, other = cuda.create_stream(), cuda.create_stream(); between = cuda.get('cuEventCreate', 0)\n"
+        "allocate = lambda count, stream: {cuda.get('cuMemAllocAsync', 512, stream) for _ in range(count)}\n"
+        "early, late = allocate(400, held), allocate(2, held); flag, address = new_flag()\n"
+        "block_in_copy(); cuda.call('cuStreamWaitValue32_v2', held, address, 1, 0)\n"
+        "for buffer in early: cuda.call('cuMemFreeAsync', buffer, held)\n"
+        "cuda.call('cuEventRecord', between, held)\n"
+        "cuda.call('cuStreamWaitValue32_v2', held, address, 2, 0)\n"
+        "for buffer in late: cuda.call('cuMemFreeAsync', buffer, held)\n"
+        "flag.value = 1; cuda.call('cuEventSynchronize', between)"
+    )
+    assert a("len(allocate(400, other) & early)") == 400
+
+
+def test_a_context_starts_while_a_thread_is_stuck_on_another_gpu(machine_with):
+    a = Cards(machine_with("2xT4"), 400).tenant("a", CONTEXT, CONTEXT + 128).started()
+    assert a("full = FullStream(); cuda.open_context(1); full.stands()")
+
+
 @pytest.mark.parametrize("seed", os.environ.get("ALIQUOT_SWAP_SEEDS", "1").split())
 def test_nothing_is_lost_by_tenants_that_use_memory_at_random(machine_with, seed):
     cards = Cards(machine_with("2xT4"), 4 * 200 + 330)
