@@ -354,20 +354,21 @@ def test_a_pool_reuses_memory_in_stream_order_and_reports_it(machine):
 def test_frees_go_on_and_keep_their_order_while_another_thread_stands_at_a_full_stream(machine):
     a = Cards(machine, 400).tenant("a", CONTEXT, CONTEXT + 128).started()
     a(
-        "held, idle, other = (cuda.create_stream() for _ in range(3)); flag, address = new_flag()\n"
+        "held, brief, other = (cuda.create_stream() for _ in range(3)); flag, address = new_flag()\n"
         "allocate = lambda count, stream: {cuda.get('cuMemAllocAsync', 512, stream) for _ in range(count)}\n"
-        "late, early = allocate(400, held), allocate(400, idle)  # more than the events in reserve\n"
-        "cuda.launch(cuda.function(module, 'wait_for'), address, stream=held); full = FullStream()\n"
+        "late, early = allocate(400, held), allocate(400, brief)  # more than the events in reserve\n"
+        "cuda.call('cuStreamWaitValue32_v2', brief, address, 1, 0)\n"
+        "cuda.call('cuStreamWaitValue32_v2', held, address, 2, 0); full = FullStream()\n"
         "for buffer in late: cuda.call('cuMemFreeAsync', buffer, held)\n"
-        "for buffer in early: cuda.call('cuMemFreeAsync', buffer, idle)\n"
-        "cuda.synchronize(idle)"
+        "for buffer in early: cuda.call('cuMemFreeAsync', buffer, brief)\n"
+        "flag.value = 1; cuda.synchronize(brief)"
     )
     assert a("found = allocate(800, other); [full.stands(), early <= found, len(late & found)]") == [
         True,
         True,
         0,
     ]
-    assert a("flag.value = 1; cuda.synchronize(held); allocate(400, other) == late")
+    assert a("flag.value = 2; cuda.synchronize(held); allocate(400, other) == late")
 
 
 def test_a_free_does_not_wait_for_later_ones_because_another_thread_is_in_a_copy(machine):
