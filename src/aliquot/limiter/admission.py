@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -15,7 +16,7 @@ from aliquot.limiter import history, holdings, order, room, rules, survey
 from aliquot.limiter.line import Line, Waiter
 from aliquot.limiter.state import StateDirectory
 
-_RECENT_SECONDS = 24 * history.HOUR
+RECENT_SECONDS = 24 * history.HOUR
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,20 @@ class Outlook:
     rooms: list[room.Room]
     line: Line
     plan: order.Plan
+    recent: dict[int, float]
+    """What each person has had lately, in seconds of a whole GPU."""
+    plan_for: Callable[[list[room.Room], dict[int, float]], order.Plan]
+    """What would follow for the same line from other rooms and another `recent`."""
+
+    @property
+    def owners(self) -> set[int]:
+        return {waiter.owner for waiter in self.plan.order}
 
 
 def _recent_use(rooms: list[room.Room], now: float) -> dict[int, float]:
     """In seconds of a whole GPU, by memory or by time, whichever is more."""
     memory = max(each.device.memory for each in rooms)
-    sums, _ = history.sum_by_user(rules.this_host(), now - _RECENT_SECONDS, now)
+    sums, _ = history.sum_by_user(rules.this_host(), now - RECENT_SECONDS, now)
     return {
         uid: max(use.booked_byte_seconds / memory, use.used_byte_seconds / memory, use.booked_gpu_seconds)
         for uid, use in sums.items()
@@ -75,7 +84,11 @@ class Admission:
             waiters[own.id] = replace(own, since=since, counted_from=counted_from)
         rivals = len({waiter.owner for waiter in waiters.values()}) > 1
         recent = _recent_use(rooms, now) if rivals and rooms else {}
-        return Outlook(rooms, line, order.plan(waiters.values(), rooms, self.rules, self._links, now, recent))
+
+        def plan_for(rooms: list[room.Room], recent: dict[int, float]) -> order.Plan:
+            return order.plan(waiters.values(), rooms, self.rules, self._links, now, recent)
+
+        return Outlook(rooms, line, plan_for(rooms, recent), recent, plan_for)
 
     def shares_for(self, own: Waiter, outlook: Outlook, patience: str) -> dict[str, Share]:
         """Raises NoRoomError unless it may start, with the reason and with `patience` as the last advice."""

@@ -22,6 +22,8 @@ from aliquot.limiter.records import open_untrusted
 VERSION = 1
 HOUR = 3600
 HOURS_KEPT = 366 * 24
+SAVE_SECONDS = 30.0
+"""How far the files lag behind a running tenant."""
 FOLDERS = ("/var/lib/aliquot/usage", "/var/tmp")
 """`aliquot setup` makes the first. The second is on every machine, which may clean it of old files."""
 

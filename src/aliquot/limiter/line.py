@@ -7,10 +7,9 @@ A ticket's owner and age are what the kernel says of the file, so neither can be
 """
 
 import os
-import stat
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -75,20 +74,6 @@ def parse_ticket(content: bytes) -> _Written:
     return written
 
 
-def _prefix(state: StateDirectory) -> str:
-    return f"{state.path.name}.wait-"
-
-
-def _files(state: StateDirectory) -> Iterator[tuple[str, str]]:
-    """The tenant's ID and the path of every ticket."""
-    prefix = _prefix(state)
-    for home in (state.path, state.path.parent):
-        with suppress(OSError), os.scandir(home) as entries:
-            for entry in entries:
-                if entry.name.startswith(prefix) and not entry.name.endswith(sleeper.BELL_SUFFIX):
-                    yield entry.name.removeprefix(prefix), entry.path
-
-
 class Line:
     """The waiters at one moment."""
 
@@ -96,7 +81,7 @@ class Line:
         self.waiters: list[Waiter] = []
         self._paths: dict[str, str] = {}
         self._left_behind: list[str] = []
-        for tenant, path in _files(state):
+        for tenant, path in sleeper.tickets(str(state.path)):
             with suppress(OSError, InputError):
                 self._read(grant_files.check_tenant_id(tenant), path)
 
@@ -121,15 +106,14 @@ class Line:
         for path in self._left_behind:
             sleeper.remove(path)
 
+    def bells(self, waiters: Iterable[Waiter]) -> list[tuple[str, int]]:
+        """The path and the owner of each one's bell."""
+        listed = (waiter for waiter in waiters if waiter.id in self._paths)
+        return [(self._paths[waiter.id] + sleeper.BELL_SUFFIX, waiter.owner) for waiter in listed]
+
     def ring(self, waiter: Waiter, number: int) -> None:
-        with suppress(OSError):
-            bell = self._paths[waiter.id] + sleeper.BELL_SUFFIX
-            fd = os.open(bell, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
-            try:
-                if stat.S_ISFIFO((status := os.fstat(fd)).st_mode) and status.st_uid == waiter.owner:
-                    os.write(fd, sleeper.RING.pack(number))
-            finally:
-                os.close(fd)
+        for bell in self.bells([waiter]):
+            sleeper.ring(*bell, number)
 
     def count_as_served(self, tenant: str) -> None:
         """The wait of its owner's later jobs counts from now, so people who hold the same take turns."""
@@ -156,7 +140,7 @@ class Ticket:
         try:
             state.make_shared()
             home = state.safe_home()
-            path = f"{home}/{_prefix(state)}{waiter.id}"
+            path = f"{home}/{state.path.name}{sleeper.TICKET_INFIX}{waiter.id}"
             sleeper.leave_on_signals(path)
             sleeper.remove(path)
             # It gets its name only once it is whole and leased, or another might tidy it away.
@@ -175,7 +159,7 @@ class Ticket:
 
     @property
     def tenant(self) -> str:
-        return self.path.rpartition(".wait-")[2]
+        return self.path.rpartition(sleeper.TICKET_INFIX)[2]
 
     def read(self) -> tuple[Wish, float]:
         """What it waits for, and since when. This works even if the file has been removed."""

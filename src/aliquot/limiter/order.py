@@ -5,6 +5,7 @@ keeps the GPUs that are closest to having room for it. Later jobs start there on
 """
 
 import heapq
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Plan:
     order: list[Waiter] = field(default_factory=list)
     starts: dict[str, dict[str, Share]] = field(default_factory=dict)
     over_ceiling: set[str] = field(default_factory=set)
+    keeps_until: float = math.inf
+    """When time alone may first make a job keep other GPUs."""
 
 
 def _since(tenant: Tenant, moment: float) -> bool:
@@ -85,6 +88,9 @@ class _Planner:
         self.keeping[waiter.owner].append(wish)
         # A server or a notebook may never end. In time it is older than this, and passing jobs are not.
         long_ago = (waiter.counted_from + self.now) / 2
+        for tenant in (each for card in self._cards(waiter) for each in card.tenants):
+            if tenant.started is not None and tenant.started > long_ago:
+                self.plan.keeps_until = min(self.plan.keeps_until, 2 * tenant.started - waiter.counted_from)
 
         def remoteness(card: Room) -> tuple[bool, int, float]:
             lasting = card.with_tenants(each for each in card.tenants if not _since(each, long_ago))

@@ -2,6 +2,7 @@
 
 One waiter watches the machine for all, and rings the bell of whoever may start. A sleeper that is rung, or
 finds nobody watching, becomes its `aliquot run` again, with the same PID and the same open files.
+The one that watches sleeps too when it can: see `lookout`.
 
 Watching and being present are leases: a lock on the bytes up to the millisecond at which it ends. So a
 lease is gone when its holder dies, and lapses when its holder is stopped.
@@ -11,6 +12,7 @@ import fcntl
 import os
 import select
 import signal
+import stat
 import struct
 import sys
 import time
@@ -26,7 +28,7 @@ WAKING_SECONDS = 15
 GO = 0
 """What the bell says to a waiter that should look for itself. Any other number is its place in the line."""
 RING = struct.Struct("=I")
-BELL_SUFFIX = ".bell"
+TICKET_INFIX, BELL_SUFFIX = ".wait-", ".bell"
 HANDED_ON = "ALIQUOT_WAITER"
 """The variable in which a sleeper gives back its ticket."""
 ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -43,9 +45,12 @@ def lease(fd: int, until: float) -> None:
     _lock(fd, linux.F_OFD_SETLK, fcntl.F_RDLCK, 0, int(until * 1000))
 
 
-def is_leased(fd: int, at: float) -> bool:
-    """Whether another has a lease that lasts until `at`. With 0, whether one who had a lease still lives."""
-    return _lock(fd, linux.F_OFD_GETLK, fcntl.F_WRLCK, int(at * 1000), 1) != fcntl.F_UNLCK
+def is_leased(fd: int, at: float, length: int = 1) -> bool:
+    """Whether another has a lease that lasts until `at`. With 0, whether one who had a lease still lives.
+
+    With a `length` of 0, a lock on any later byte counts too.
+    """
+    return _lock(fd, linux.F_OFD_GETLK, fcntl.F_WRLCK, int(at * 1000), length) != fcntl.F_UNLCK
 
 
 def take_watch(fd: int, now: float, seconds: float) -> bool:
@@ -53,9 +58,36 @@ def take_watch(fd: int, now: float, seconds: float) -> bool:
     if not is_leased(fd, now):
         lease(fd, now + seconds)
         if not is_leased(fd, now):
+            _lock(fd, linux.F_OFD_SETLK, fcntl.F_UNLCK, int((now + seconds) * 1000), 0)  # of a longer lease
             return True
     _lock(fd, linux.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
     return False
+
+
+def tickets(state: str) -> list[tuple[str, str]]:
+    """The tenant's ID and the path of every ticket, in or beside the state directory."""
+    parent, name = os.path.split(state)
+    prefix, found = name + TICKET_INFIX, []
+    for home in (state, parent):
+        try:
+            names = os.listdir(home)  # noqa: PTH208
+        except OSError:
+            continue
+        ours = (each for each in names if each.startswith(prefix) and not each.endswith(BELL_SUFFIX))
+        found += [(each.removeprefix(prefix), f"{home}/{each}") for each in ours]
+    return found
+
+
+def ring(bell: str, owner: int, number: int) -> None:
+    try:
+        fd = os.open(bell, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+        try:
+            if stat.S_ISFIFO((status := os.fstat(fd)).st_mode) and status.st_uid == owner:
+                os.write(fd, RING.pack(number))
+        finally:
+            os.close(fd)
+    except OSError:
+        pass
 
 
 def rings(bell: int) -> list[int]:
@@ -110,6 +142,17 @@ def become(command: list[str], keeping: list[int], environment: dict[str, str]) 
     os.execve(command[0], command, environment)
 
 
+def wake(command: list[str], path: str, ticket: int, bell: int, watch: int | None, deadline: float) -> None:
+    """Becomes the waiter's `aliquot run` again."""
+    lease(ticket, time.monotonic() + WAKING_SECONDS)
+    handed = f"{ticket} {bell} {-1 if watch is None else watch} {deadline} {path}"
+    try:
+        become(command, [] if watch is None else [watch], {**os.environ, HANDED_ON: handed})
+    except OSError as error:
+        remove(path)
+        sys.exit(f"aliquot: cannot leave the line, since {command[0]} no longer starts: {error.strerror}")
+
+
 def _sleep(state: str, ticket: int, bell: int, deadline: float, place: int, wanted: str) -> int | None:
     """Returns when there is something to do, with the watch if that is it."""
     listener = select.poll()
@@ -137,13 +180,7 @@ def _main(
 ) -> None:
     leave_on_signals(path)
     watch = _sleep(state, int(ticket), int(bell), float(deadline), int(place), wanted)
-    lease(int(ticket), time.monotonic() + WAKING_SECONDS)
-    handed = f"{ticket} {bell} {-1 if watch is None else watch} {deadline} {path}"
-    try:
-        become(list(command), [] if watch is None else [watch], {**os.environ, HANDED_ON: handed})
-    except OSError as error:
-        remove(path)
-        sys.exit(f"aliquot: cannot leave the line, since {command[0]} no longer starts: {error.strerror}")
+    wake(list(command), path, int(ticket), int(bell), watch, float(deadline))
 
 
 if __name__ == "__main__":

@@ -115,6 +115,9 @@ class StateDirectory:
         places = self._places_for(tenant)
         return self._created.get(tenant) or next(filter(os.path.isdir, places), places[0])
 
+    def grant_path(self, tenant: str) -> Path:
+        return self.tenant_folder(tenant) / "etc" / "grant"
+
     def _listed_record(self, tenant: str, uuid: str) -> Path:
         return self.path / "gpus" / uuid / f"{tenant}{records.SUFFIX}"
 
@@ -178,7 +181,7 @@ class StateDirectory:
         """Its running processes take the new shares up by themselves."""
         text = grant_files.format_grant(allocation)
         try:
-            folders.write_whole(self.tenant_folder(allocation.tenant) / "etc" / "grant", text.encode(), 0o444)
+            folders.write_whole(self.grant_path(allocation.tenant), text.encode(), 0o444)
         except OSError as error:
             raise self.unusable(error) from error
 
@@ -217,7 +220,7 @@ class StateDirectory:
         return sorted({*_names_in(self.path / "tenants"), *apart})
 
     def _read_grant(self, tenant: str) -> Allocation:
-        with records.open_untrusted(self.tenant_folder(tenant) / "etc" / "grant") as fd:
+        with records.open_untrusted(self.grant_path(tenant)) as fd:
             return grant_files.parse_grant(os.read(fd, grant_files.LARGEST_FILE + 1).decode("latin-1"))
 
     def grant_of(self, tenant: str) -> Allocation | None:

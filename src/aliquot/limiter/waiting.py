@@ -1,26 +1,52 @@
 """`aliquot run --wait`: joining the line, watching the machine for it, and leaving it."""
 
+import marshal
 import os
 import select
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from aliquot.host.root import identity
-from aliquot.limiter import records, rules, sleeper
-from aliquot.limiter.admission import Admission
+from aliquot.limiter import forecast, history, lookout, rules, sleeper
+from aliquot.limiter.admission import Admission, Outlook
 from aliquot.limiter.line import Ticket, Waiter
+from aliquot.limiter.lookout import GLANCE_SECONDS
 from aliquot.limiter.room import Room
-from aliquot.limiter.state import StateDirectory
+from aliquot.limiter.state import StateDirectory, is_run_tenant
 
-_GLANCE_SECONDS = 0.05
 _ANY_PLACE = 20
 # Some changes show in no file, such as a program outside any tenant that frees its memory.
 _LONGEST_BETWEEN_LOOKS = 2.0
+_QUIET_SECONDS = 0.75
+
+
+class _Signs:
+    """The files that change when a tenant or a waiter comes or goes, as they were when this was made."""
+
+    def __init__(self, state: StateDirectory, rooms: list[Room]) -> None:
+        self.tenants = {each.allocation.tenant: each for card in rooms for each in card.tenants}
+        self.grant_of = {name: str(state.grant_path(name)) for name in self.tenants}
+        self.leases_of = {
+            name: [str(state.record_path(name, uuid)) for uuid in tenant.allocation.shares]
+            for name, tenant in self.tenants.items()
+        }
+        self.files = [*map(str, (state.path, state.path / "tenants", rules.path())), *self.grant_of.values()]
+        self.leases = [path for paths in self.leases_of.values() for path in paths]
+        self.seen = lookout.glance(self.files, self.leases)
+
+    @property
+    def have_changed(self) -> bool:
+        return lookout.glance(self.files, self.leases) != self.seen
+
+    @property
+    def show_every_end(self) -> bool:
+        """A run that has lost its files or closed its leases shows only in /proc."""
+        runs = filter(is_run_tenant, self.tenants)
+        return all(any(self.seen[path] for path in self.leases_of[name]) for name in runs)
 
 
 class Wait:
@@ -34,6 +60,7 @@ class Wait:
         self._state, self.deadline = state, time.monotonic() + seconds
         self.ticket: Ticket | None = None
         self._watch: int | None = None
+        self._awake_until = 0.0
         self._handlers = {number: signal.getsignal(number) for number in sleeper.ENDING_SIGNALS}
         if handed := os.environ.pop(sleeper.HANDED_ON, None):
             ticket, bell, watch, deadline, path = handed.split(" ", 4)
@@ -82,36 +109,27 @@ class Wait:
         self.ticket = Ticket.take(self._state, waiter)
         return self.ticket
 
-    def _signs_of_change(self, rooms: list[Room]) -> Callable[[], object]:
-        """Something cheap whose value changes when a tenant or a waiter comes or goes."""
-        state = self._state
-        files = [state.path, state.path / "tenants", rules.path()]
-        leases = [
-            state.record_path(each.allocation.tenant, card.gpu.uuid)
-            for card in rooms
-            for each in card.tenants
-        ]
-        return lambda: ([*map(identity, files)], [*map(records.is_in_use, leases)])
-
     def until_its_turn(self, waiter: Waiter, admission: Admission) -> None:
         """Returns once the waiter may start, its time is up or the rules have changed.
 
-        If another is watching the machine, the process becomes a sleeper instead.
+        The process becomes a sleeper instead if another watches the machine, or a lookout if that is quiet.
         """
         told: dict[str, int] = {}
-        pause, signs = _GLANCE_SECONDS, self._signs_of_change([])
+        pause, signs = GLANCE_SECONDS, _Signs(self._state, [])
         while not self.is_over and not admission.is_outdated:
             ticket = self.stand(waiter)
             sleeper.lease(ticket.fd, time.monotonic() + sleeper.LEASE_SECONDS)
-            before, outlook = signs(), admission.look(waiter)
+            present, outlook = lookout.roll_call(str(self._state.path)), admission.look(waiter)
             plan, watching = outlook.plan, self._keep_watch()
             places = {each.id: place for place, each in enumerate(plan.order, 1)}
+            # Whoever is awake rings those who may start, since a lookout may have rung the wrong one.
+            for other in (each for each in plan.order if each.id != waiter.id):
+                if other.id in plan.starts:
+                    outlook.line.ring(other, sleeper.GO)
+                elif watching and told.get(other.id) != places[other.id]:
+                    outlook.line.ring(other, places[other.id])
             if watching:
                 outlook.line.tidy()
-                for other in plan.order:
-                    number = sleeper.GO if other.id in plan.starts else places[other.id]
-                    if other.id != waiter.id and (number == sleeper.GO or told.get(other.id) != number):
-                        outlook.line.ring(other, number)
                 told = places
             if waiter.id in plan.starts:
                 return
@@ -120,10 +138,14 @@ class Wait:
             if not watching:
                 self._sleep(ticket, places[waiter.id], wanted)
             # A tenant's processes and memory are gone a little after its lease, so we look again soon.
-            pause = min(2 * pause, _LONGEST_BETWEEN_LOOKS) if signs() == before else _GLANCE_SECONDS
-            signs = self._signs_of_change(outlook.rooms)
+            before, signs = signs, _Signs(self._state, outlook.rooms)
+            pause = min(2 * pause, _LONGEST_BETWEEN_LOOKS)
+            if signs.seen != before.seen:
+                pause, self._awake_until = GLANCE_SECONDS, 0
+            if pause > _QUIET_SECONDS and signs.show_every_end and not admission.is_outdated:
+                self._become_lookout(ticket, outlook, signs, present)
             if self._sees_a_change(ticket, signs, pause):
-                pause = _GLANCE_SECONDS / 2
+                pause = GLANCE_SECONDS / 2
 
     def pause(self, ticket: Ticket, reason: str) -> None:
         """Keeps the place for a moment in which no job can start."""
@@ -131,14 +153,14 @@ class Wait:
         sleeper.show(f"aliquot: waiting for {reason}")
         if not self._keep_watch() and ticket.is_listed:
             self._sleep(ticket, _ANY_PLACE, ticket.read()[0].describe())
-        self._sees_a_change(ticket, self._signs_of_change([]), _LONGEST_BETWEEN_LOOKS)
+        self._sees_a_change(ticket, _Signs(self._state, []), _LONGEST_BETWEEN_LOOKS)
 
-    def _sees_a_change(self, ticket: Ticket, signs: Callable[[], object], seconds: float) -> bool:
-        before, end = signs(), min(time.monotonic() + seconds, self.deadline)
+    def _sees_a_change(self, ticket: Ticket, signs: _Signs, seconds: float) -> bool:
+        end = min(time.monotonic() + seconds, self.deadline)
         listener = select.poll()
         listener.register(ticket.bell, select.POLLIN)
         while time.monotonic() < end:
-            if (listener.poll(_GLANCE_SECONDS * 1000) and sleeper.rings(ticket.bell)) or signs() != before:
+            if signs.have_changed or (listener.poll(GLANCE_SECONDS * 1000) and sleeper.rings(ticket.bell)):
                 return True
         return False
 
@@ -146,6 +168,44 @@ class Wait:
         self._drop_watch()
         sleeper.rings(ticket.bell)  # what it said is older than our last look
         about = (self._state.path, ticket.path, ticket.fd, ticket.bell, self.deadline, place, wanted)
-        command = [sys.executable, "-I", "-S", sleeper.__file__, *map(str, about)]
-        again = [sys.executable, *sys.orig_argv[1:]]
-        sleeper.become([*command, *again], [ticket.fd, ticket.bell], dict(os.environ))
+        _become(sleeper.__file__, about, [ticket.fd, ticket.bell])
+
+    def _become_lookout(
+        self, ticket: Ticket, outlook: Outlook, signs: _Signs, present: lookout.Signs
+    ) -> None:
+        """Returns if a lookout could miss the moment at which a job may start, or if the quiet has ended."""
+        now, began = time.time(), time.monotonic()
+        if began < self._awake_until:
+            return
+        if (seconds := forecast.holds_until(outlook, now) - now) < _LONGEST_BETWEEN_LOOKS:
+            return
+        heirs: dict[str, list[tuple[str, int]]] = {}
+        for name, tenant in signs.tenants.items():
+            # Each of these takes whole plans, and we are still on watch.
+            sleeper.lease(ticket.fd, time.monotonic() + sleeper.LEASE_SECONDS)
+            if signs.have_changed or not self._keep_watch():
+                return
+            next_up = forecast.heirs(outlook, tenant)
+            if not (seconds := min(seconds, forecast.heirs_last(outlook, tenant, next_up))):
+                # Whose turn it is hangs in the balance, and only more history can change that.
+                self._awake_until = began + history.SAVE_SECONDS
+                return
+            for path in (signs.grant_of[name], *signs.leases_of[name]):
+                heirs[path] = outlook.line.bells(next_up)
+        until = min(began + seconds, self.deadline)
+        about = {"until": until, "state": str(self._state.path), "present": present, "heirs": heirs}
+        about |= {"files": signs.files, "leases": signs.leases, "seen": signs.seen}
+        held = [fd for fd in (ticket.fd, ticket.bell, self._watch) if fd is not None]
+        try:
+            orders = tempfile.TemporaryFile()  # noqa: SIM115
+            marshal.dump((ticket.path, *held, self.deadline, about), orders)
+            orders.seek(0)
+        except OSError:  # With no room for the file, we stay awake.
+            return
+        _become(lookout.__file__, (orders.fileno(),), [orders.fileno(), *held])
+
+
+def _become(program: str, arguments: tuple[object, ...], keeping: list[int]) -> None:
+    """The program gets this process's command line last, to start it again."""
+    command = [sys.executable, "-I", "-S", program, *map(str, arguments)]
+    sleeper.become([*command, sys.executable, *sys.orig_argv[1:]], keeping, dict(os.environ))

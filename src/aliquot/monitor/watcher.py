@@ -20,7 +20,7 @@ from aliquot.core.samples import Sample
 from aliquot.limiter import nesting, records, stopping
 from aliquot.limiter.background import Lifeline, detach
 from aliquot.limiter.details import Details
-from aliquot.limiter.history import Ledger, Use
+from aliquot.limiter.history import SAVE_SECONDS, Ledger, Use
 from aliquot.limiter.members import Census
 from aliquot.limiter.records import Usage
 from aliquot.limiter.rules import this_host
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 _STDERR = 2
 _LOOK_SECONDS = 1.0
-_SAVE_SECONDS = 30.0
 # The limiter notes work a little after the gate has.
 _NOTING_DELAY = 1.0
 
@@ -151,10 +150,10 @@ class _Watcher:
                 booked_byte_seconds=seconds * share.memory_request,
                 used_byte_seconds=seconds * usage.memory if usage else 0,
             )
-        if self._sampler and now - self._sampled_at > _SAVE_SECONDS:
+        if self._sampler and now - self._sampled_at > SAVE_SECONDS:
             self._sampler.close()
             self._sampler = None
-        if last or now - self._saved_at >= _SAVE_SECONDS or self._unsaved.tenants:
+        if last or now - self._saved_at >= SAVE_SECONDS or self._unsaved.tenants:
             self._ledger.add(time.time(), self._unsaved)
             self._unsaved, self._saved_at = Use(), now
 

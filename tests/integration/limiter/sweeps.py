@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from aliquot.limiter import lookout
 from aliquot.limiter.line import Line
 from tests.integration.limiter.tenants import ALIQUOT, eventually
 from tests.integration.limiter.test_users import as_user
@@ -66,15 +67,25 @@ def jobs_for(folder, each, seed, seconds, sizes=(MIXED,) * 4):
     return jobs
 
 
-def line_up(machine, jobs, at_once=4):
-    """One user after another, behind a tenant that has every GPU. Returns that tenant."""
-    blocker = machine.run(f"--memory 100% --gpus {len(machine.node.cards())}").ready()
+def submit_all(machine, jobs, at_once=4):
+    before = len(Line(machine.state).waiters)
     for start in range(0, len(jobs), at_once):
         for job in jobs[start : start + at_once]:
             job.submit(machine.node)
-        submitted = min(start + at_once, len(jobs))
+        submitted = before + min(start + at_once, len(jobs))
         eventually(lambda submitted=submitted: len(Line(machine.state).waiters) == submitted, 120)
+
+
+def line_up(machine, jobs):
+    """One user after another, behind a tenant that has every GPU. Returns that tenant."""
+    blocker = machine.run(f"--memory 100% --gpus {len(machine.node.cards())}").ready()
+    submit_all(machine, jobs)
     return blocker
+
+
+def is_lookout(pid):
+    """Whether the waiter watches the machine in its sleep."""
+    return os.fsencode(lookout.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def run_with_mishaps(jobs, seed, mishaps, interval, longest_stop):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from aliquot.host.root import Root, replace_file
-from aliquot.limiter import rules
+from aliquot.limiter import rules, sleeper
 from aliquot.limiter.history import Ledger, Use
 from aliquot.limiter.line import Line
 from aliquot.sim.node import SimulatedNode
@@ -55,6 +55,62 @@ def in_line(machine):
 
 def tickets(machine):
     return [*machine.state.path.parent.rglob("*.wait-*")]
+
+
+def asleep_on_watch(*waiters):
+    found = []
+    eventually(lambda: found.extend(each for each in waiters if sweeps.is_lookout(each.pid)) or found, 60)
+    return found[0]
+
+
+def test_the_watch_passes_on_from_a_watcher_that_is_stopped_or_killed_in_its_sleep(machine):
+    blocker = machine.run("--gpus 2 --memory 100%").ready()
+    waiters = [waiter_of(machine, FIRST, "--memory 100%") for _ in range(2)]
+    (watcher := asleep_on_watch(*waiters)).process.send_signal(signal.SIGSTOP)
+    os.waitpid(watcher.pid, os.WUNTRACED)
+    # We take the watch as another waiter would some seconds from now.
+    watch = os.open(machine.state.path, os.O_RDONLY)
+    assert sleeper.take_watch(watch, time.monotonic() + sleeper.WAKING_SECONDS + 1, 600)
+    watcher.process.send_signal(signal.SIGCONT)
+    eventually(lambda: not sweeps.is_lookout(watcher.pid), 60)
+    os.close(watch)
+
+    (watcher := asleep_on_watch(*waiters)).process.kill()
+    blocker.kill()
+    next(each for each in waiters if each is not watcher).ready()
+
+
+def test_a_sleeping_watcher_notices_new_rules_and_a_smaller_share(machine):
+    (machine.node.root / rules.PATH).parent.mkdir(parents=True, exist_ok=True)
+    replace_file(machine.node.root / rules.PATH, b"kind: MachineRules\npool: [0]\n")
+    blocker = machine.run("--memory 100%").ready()
+    whole = asleep_on_watch(waiter_of(machine, FIRST, "--memory 100%"))
+    replace_file(machine.node.root / rules.PATH, b"kind: MachineRules\n")
+    whole.ready()
+    half = asleep_on_watch(waiter_of(machine, FIRST, "--gpu 0 --memory 50%"))
+    machine.node.run([*ALIQUOT, "resize", blocker.tenant, "--memory", "4Gi"], check=True)
+    half.ready()
+
+
+def test_a_sleeping_watcher_outlasts_the_state_folder(machine):
+    blocker = machine.run("--gpus 2 --memory 100%").ready()
+    waiter = asleep_on_watch(waiter_of(machine, 0, "--memory 100%"))
+    machine.state.path.rename(machine.node.root / "cleaned")
+    shutil.rmtree(machine.node.root / "cleaned")
+    eventually(lambda: waiter.pid in in_line(machine), 60)
+    blocker.kill()
+    waiter.ready()
+
+
+def test_a_job_starts_when_an_outsider_that_came_during_the_watchers_sleep_frees_its_memory(machine):
+    blocker, outsider = machine.run("--gpu 0 --memory 100%").ready(), machine.bare().started()
+    waiter = asleep_on_watch(waiter_of(machine, FIRST, "--gpu 0 --memory 50%"))
+    address = outsider("cuda.allocate(10240 * MIB)")
+    blocker.kill()
+    time.sleep(2)  # in which a watcher that relied on files would fall asleep again
+    assert waiter.pid in in_line(machine)
+    outsider(f"cuda.free({address})")
+    waiter.ready()
 
 
 def test_who_holds_least_goes_next_whatever_the_owner_of_the_folders_does(machine):

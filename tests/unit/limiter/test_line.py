@@ -1,12 +1,13 @@
 """Tickets and leases, with the time passed in."""
 
+import math
 import os
 import signal
 import time
 
 import pytest
 
-from aliquot.limiter import sleeper
+from aliquot.limiter import lookout, records, sleeper
 from aliquot.limiter.line import Line, Ticket, parse_ticket
 from aliquot.limiter.state import StateDirectory
 from tests.unit.limiter.lab import ANN, waiter
@@ -28,6 +29,7 @@ def state(tmp_path):
 
 def test_the_watch_passes_on_when_its_holder_is_stopped_or_gone(tmp_path):
     first, second = (os.open(tmp_path, os.O_RDONLY) for _ in range(2))
+    assert sleeper.take_watch(first, 99, 15)
     assert sleeper.take_watch(first, 100, 5)
     assert not sleeper.take_watch(second, 104, 5)
     assert sleeper.take_watch(second, 106, 5)
@@ -47,6 +49,37 @@ def test_a_ticket_keeps_any_text_and_cannot_choose_its_owner_or_an_earlier_place
     assert listed.counted_from > before
     ticket.give_up()
     assert list(state.path.iterdir()) == []
+
+
+def test_a_lookout_rings_only_the_heir_of_the_tenant_that_has_ended(state, tmp_path, monkeypatch):
+    monkeypatch.setattr(lookout, "_HEAD_START_SECONDS", 0)
+    own, *others = tickets = [Ticket.take(state, waiter(f"run-{n}", ANN, 4)) for n in range(3)]
+    leases, heirs = [], {}
+    for other in others:
+        (record := tmp_path / other.tenant).touch()
+        leases.append(records.hold_open(record))
+        heirs[str(record)] = [(other.path + sleeper.BELL_SUFFIX, os.geteuid())]
+    signs = {"files": [], "leases": [*heirs], "seen": lookout.glance([], [*heirs]), "present": {}}
+    os.close(leases.pop())
+    watch = os.open(state.path, os.O_RDONLY)
+    lookout.keep_watch(own.fd, own.bell, watch, until=math.inf, state=str(state.path), heirs=heirs, **signs)
+    assert [sleeper.rings(ticket.bell) for ticket in tickets] == [[], [], [sleeper.GO]]
+    for ticket in tickets:
+        ticket.give_up()
+    for fd in (watch, *leases):
+        os.close(fd)
+
+
+def test_a_roll_call_misses_a_waiter_that_is_stopped_or_dead(state, monkeypatch):
+    present, dead = (Ticket.take(state, waiter(f"run-{n}", ANN, 4)) for n in range(2))
+    monkeypatch.setattr(sleeper, "WAKING_SECONDS", -1)
+    stopped = Ticket.take(state, waiter("run-2", ANN, 4))
+    assert lookout.roll_call(str(state.path)).keys() == {present.path, dead.path}
+    os.close(dead.fd)
+    os.close(dead.bell)
+    assert lookout.roll_call(str(state.path)).keys() == {present.path}
+    present.give_up()
+    stopped.give_up()
 
 
 def test_version_1_is_read():
