@@ -194,7 +194,21 @@ class Cluster:
         return self.get(GPU_NODES, node).get("status", {})
 
     def wait_offering(self, node, count, resource="nvidia.com/gpu"):
+        """The kubelet writes this count, so the node's labels and its GPUNode may still be the old ones."""
         wait_for(lambda: self.allocatable(node, resource) == count, f"{node} to offer {count} {resource}")
+
+    def settled_count(self, node, resource="nvidia.com/gpu"):
+        """What the node offers once the kubelet and the agent agree, which they do not after a restart."""
+
+        def agreed():
+            status = self.gpu_node(node)
+            assert status["ready"], status
+            offered = [gpu for gpu in status["gpus"] if gpu["offer"] != "none"]
+            count = sum(gpu["replicas"] for gpu in offered if gpu["resource"] == resource)
+            assert self.allocatable(node, resource) == count, status
+            return [count]
+
+        return wait_for(agreed, f"{node} to count the GPUs of its GPUNode")[0]
 
     @contextmanager
     def configured(self, configs):
@@ -202,7 +216,7 @@ class Cluster:
 
         Afterwards it waits until they offer their GPUs as before, so delete your pods inside the block.
         """
-        name, before = "test-configs", {node: self.allocatable(node) for node in configs}
+        name, before = "test-configs", {node: self.settled_count(node) for node in configs}
 
         def choose(config_map, keys):
             self.patch(CLUSTER_POLICIES, POLICY, {"spec": {"devicePlugin": {"config": {"name": config_map}}}})

@@ -25,12 +25,14 @@ def listed(cluster, node):
 def by_claims(cluster, *nodes):
     """It ends once the nodes offer their GPUs as before, so delete your pods inside the block."""
     needs_claims()
-    before = {node: cluster.allocatable(node) for node in nodes}
+    before = {node: cluster.settled_count(node) for node in nodes}
     try:
         for node in nodes:
             cluster.label(node, {ROUTE_LABEL: "true"})
         for node in nodes:
             wait_for(lambda node=node: listed(cluster, node), f"the slice of {node}")
+            # Otherwise the count from before could end the wait below.
+            cluster.wait_offering(node, 0)
         yield
     finally:
         for node in nodes:

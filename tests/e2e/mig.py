@@ -6,21 +6,22 @@ from tests.e2e.cluster import POLICY
 from tests.e2e.waiting import wait_for
 
 
-def settle(cluster, node, name, state="success"):
-    """Waits until the node has come to that state with that layout, and returns its message."""
+def settle(cluster, node, name, state="success", saying=""):
+    """Waits until the node has come to that state with that layout, and has those words in its message."""
 
     def status():
         mig = cluster.gpu_node(node).get("mig", {})
-        return (mig.get("config"), mig.get("state")) == (name, state) and mig
+        assert (mig.get("config"), mig.get("state")) == (name, state), mig
+        assert saying in mig.get("message", ""), mig
+        return True
 
-    mig = wait_for(status, f"{name} to reach {state}")
+    wait_for(status, f"{name} to reach {state}")
     assert cluster.labels(node)[STATE_LABEL] == state
-    return mig.get("message", "")
 
 
-def lay_out(cluster, node, name, state="success"):
+def lay_out(cluster, node, name, state="success", saying=""):
     cluster.label(node, {CONFIG_LABEL: name})
-    return settle(cluster, node, name, state)
+    settle(cluster, node, name, state, saying)
 
 
 def set_policy(cluster, strategy, config_map=None):

@@ -41,5 +41,6 @@ def assert_two_pods_swap_and_lose_nothing(pods, node, uuid, card_mib):
 
     wait_for(lambda: fewest_swaps() >= 3, "each pod to come back from the host three times")
     for name in NAMES:
-        assert set(pods.logs(name).split()) == {"intact"}
+        rounds = wait_for(lambda name=name: pods.logs(name).split(), f"the first round of {name}")
+        assert set(rounds) == {"intact"}
         assert pods.get(name)["status"]["phase"] == "Running"

@@ -43,7 +43,7 @@ def set_quota(pods, **hard):
     limits = {f"limits.nvidia.com/{name}": str(amount) for name, amount in hard.items()}
     metadata = {"name": "gpus", "namespace": pods.namespace}
     pods.cluster.create(RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": limits}})
-    wait_for(lambda: pods.namespace in pods.cluster.scrape("controller"), "the controller to see the quota")
+    pods.wait_for_quota({"nvidia.com/gpumem": 6000})
 
 
 def test_a_privileged_container_gets_no_share_by_any_claim(cluster, pods):

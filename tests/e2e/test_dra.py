@@ -136,9 +136,13 @@ class TestOnTheRoute:
         wait_for(lambda: "held" in pods.logs("a2"), "the second pod to take memory")
         assert 1500 - 2 * CONTEXT_AND_BLOCK_MIB <= describe(pods, "a")["taken"] < 1500
 
-        status = json.loads(aliquot(cluster, "status", "--json"))
-        card = status["nodes"][0]["gpus"][1]
-        assert card["room"] == {"memory_mib": card["memory_mib"] - 12000, "cores": 40}
+        def with_the_room_left():
+            status = json.loads(aliquot(cluster, "status", "--json"))
+            card = status["nodes"][0]["gpus"][1]
+            assert card["room"] == {"memory_mib": card["memory_mib"] - 12000, "cores": 40}
+            return status, card
+
+        status, card = wait_for(with_the_room_left, "status to show the room")
         assert [(each["claim"], each["memory_mib"]) for each in card["tenants"]] == [
             (f"{pods.namespace}/{name}", mib) for name, mib in sizes.items()
         ]

@@ -90,8 +90,8 @@ def test_the_example_runs_and_status_why_and_metrics_tell_the_truth(cluster, pod
     assert re.findall(r"(\d+) MiB", Example(pods, "fractional.yaml").type()) == ["3000", "8192"]
 
     pods.create("holder", REPORT, share(10000, gpu=2, gpucores=30), node="node-1")
-    pods.create("late", REPORT, share(8000), node="node-1")
     uuid = granted(pods.wait("holder"))[0][0]
+    pods.create("late", REPORT, share(8000), node="node-1")
     left = cards[uuid] - 10000
 
     def free_on_node_1():

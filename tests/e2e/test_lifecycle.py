@@ -236,6 +236,7 @@ def test_a_pod_that_a_restarted_kubelet_fails_for_its_init_container_is_explaine
     with cluster.agent_asleep(NODE):
         cluster.kill("kubelet")
         pods.wait("prepared", "Failed")
+        cluster.wait_offering(NODE, 0)
     assert "delete the pod" in cluster.dev(
         "connect", "aliquot", "why", f"{pods.namespace}/prepared", COLUMNS="999"
     )
@@ -293,6 +294,7 @@ def test_tenants_keep_their_records_through_an_uninstall_or_status_says_that_the
     def install():
         cluster.dev("chart", "--wait", "--set", "sharing.mode=fractional")
         cluster.wait_offering(NODE, 10)
+        wait_for(lambda: "nvidia.com/gpu" in pods.admitted({"nvidia.com/gpumem": 1000}), "the webhook")
 
     def records(name):
         return pods.exec(name, "sh", "-c", "stat -c '%i %n' /usr/local/aliquot/gpus/*/*.usage").splitlines()
@@ -311,9 +313,8 @@ def test_tenants_keep_their_records_through_an_uninstall_or_status_says_that_the
 
     cluster.on(NODE, "sh", "-c", f"rm /run/aliquot/pods/state/gpus/*/{uid}_main.usage")
     event(cluster, "old", "GPURecordLost")
-    assert (
-        f"until it is restarted: {pods.namespace}/old\n" in cluster.dev("connect", "aliquot", "status") + "\n"
-    )
+    note = f"until it is restarted: {pods.namespace}/old\n"
+    wait_for(lambda: note in cluster.dev("connect", "aliquot", "status") + "\n", "status to name the pod")
     assert len(records("new")) == 2
     pods.clear()
 

@@ -5,6 +5,7 @@ import pytest
 from aliquot.kube.kinds import PODS
 from tests.e2e.cluster import Cluster
 from tests.e2e.examples import type_commands
+from tests.e2e.waiting import wait_until_equal
 from tests.e2e.workloads import container
 from tests.manual import Place, blocks_by_page
 
@@ -22,6 +23,8 @@ def cluster():
 
 
 def create_a_pod_that_waits(cluster):
+    """Earlier pages have taken the node's GPUs away, and do not wait for their return."""
+    wait_until_equal(lambda: cluster.settled_count("node-1"), 20, "the node to be fractional again")
     metadata = {"name": "my-pod", "namespace": "default", "annotations": {"nvidia.com/use-gputype": "H200"}}
     containers = [container(limits={"nvidia.com/gpumem": 3000})]
     cluster.create(PODS, {"metadata": metadata, "spec": {"containers": containers}})

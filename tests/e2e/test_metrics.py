@@ -161,10 +161,16 @@ def test_the_bill_has_what_the_namespace_booked_and_used(query, tenants):
     wait_for(lambda: query(f"{billed('gpu_used_seconds')} > 0"), "the busy pod's time")
     # A whole card, and two shares of 30% and 4096 MiB, which came later.
     (card,) = query('aliquot_gpu_memory_usable_bytes{gpu="0"}')
-    (ratio,) = query(f"{billed('memory_booked_byte_seconds')} / {billed('gpu_booked_seconds')}")
-    assert (card + (8 << 30)) / 1.6 * 0.999 < ratio < card
-    (part,) = query(f"{billed('memory_used_byte_seconds')} / {billed('memory_booked_byte_seconds')}")
-    assert 0 < part < 0.04
+
+    def adds_up():
+        """Prometheus records the rules one after the other, so a query can fall between two."""
+        ratio = query(f"{billed('memory_booked_byte_seconds')} / {billed('gpu_booked_seconds')}")
+        assert len(ratio) == 1 and (card + (8 << 30)) / 1.6 * 0.999 < ratio[0] < card
+        part = query(f"{billed('memory_used_byte_seconds')} / {billed('memory_booked_byte_seconds')}")
+        assert len(part) == 1 and 0 < part[0] < 0.04
+        return True
+
+    wait_for(adds_up, "every rule to be recorded")
 
 
 def test_the_manuals_query_gives_a_servers_load(query, tenants):
@@ -172,7 +178,7 @@ def test_the_manuals_query_gives_a_servers_load(query, tenants):
         '"team"', f'"{tenants.namespace}"'
     )
     wait_for(lambda: query(expression.replace("server-.*", "busy") + " > 0.05"), "the busy pod's load")
-    assert query(expression.replace("server-.*", "idle")) == [0]
+    assert wait_for(lambda: query(expression.replace("server-.*", "idle")), "the idle pod's load") == [0]
 
 
 def test_a_pod_that_fits_no_card_has_a_placeholder_while_it_waits(shared, tenants):
@@ -269,6 +275,7 @@ def test_why_knows_the_charts_defaults_without_the_right_to_read_deployments(sha
     resources = "--resource=nodes,gpunodes.aliquot.dev,pods,resourcequotas"
     shared.kubectl("create", "clusterrole", "viewer", "--verb=get,list", resources)
     shared.kubectl("create", "clusterrolebinding", "viewer", "--clusterrole=viewer", "--user=viewer")
+    wait_for(lambda: shared.kubectl("auth", "can-i", "list", "nodes", "--as=viewer"), "the role to hold")
     config = yaml.safe_load(shared.kubeconfig.read_text())
     config["users"][0]["user"]["as"] = "viewer"
     (kubeconfig := shared.kubeconfig.with_name("viewer.conf")).write_text(json.dumps(config))

@@ -11,7 +11,7 @@ from tests.e2e.dra import by_claims, create_with_claim, listed
 from tests.e2e.examples import Example
 from tests.e2e.mig import lay_out, set_policy, settle
 from tests.e2e.node_programs import DESCRIBE, described, event, fault, gpus
-from tests.e2e.waiting import wait_for
+from tests.e2e.waiting import wait_for, wait_until_equal
 from tests.e2e.workloads import VECTOR_ADD
 
 NODE = "node-1"
@@ -29,7 +29,7 @@ def cluster():
 def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, pods):
     example, stays = Example(pods, "mig.yaml", {"node-2": NODE}), "on-a-mig-device"
     example.type(before="some-of-each")
-    assert "has no layout 'all-1g.6gb'" in lay_out(cluster, NODE, "all-1g.6gb", "failed")
+    lay_out(cluster, NODE, "all-1g.6gb", "failed", "has no layout 'all-1g.6gb'")
     assert not any(gpu.get("migEnabled") for gpu in gpus(cluster, NODE))
 
     example.type(before="small-only")
@@ -41,11 +41,12 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
     assert (seen.count("GPU-"), seen.count("nvidia-cap")) == (1, 2)
     labels = cluster.labels(NODE)
     assert [labels[name] for name in (f"{LARGE}.count", f"{LARGE}.memory")] == ["1", "20096"]
-    assert [cluster.allocatable(NODE, name) for name in (LARGE, "nvidia.com/gpu")] == [1, 1]
+    cluster.wait_offering(NODE, 1, LARGE)
+    cluster.wait_offering(NODE, 1)
 
     pods.wait("in-the-way")
     example.type()
-    assert f"in use by {pods.namespace}/in-the-way." in settle(cluster, NODE, "small-only", "failed")
+    settle(cluster, NODE, "small-only", "failed", f"in use by {pods.namespace}/in-the-way.")
     event(cluster, NODE, "MIGLayoutFailed", "in-the-way")
     pods.delete("in-the-way")
     settle(cluster, NODE, "small-only")
@@ -67,7 +68,8 @@ def test_from_disabled_to_mixed_to_another_layout_under_a_running_pod(cluster, p
     lay_out(cluster, NODE, "all-3g.20gb")
     set_policy(cluster, None)
     cluster.wait_offering(NODE, 4)
-    assert cluster.labels(NODE)["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    product = "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    wait_until_equal(lambda: cluster.labels(NODE)["nvidia.com/gpu.product"], product, "the label to follow")
     assert re.search(r"MIG 3g.20gb[\s\S]*Test PASSED", pods.run("single", VECTOR_ADD, node=NODE))
 
     with by_claims(cluster, NODE):

@@ -69,7 +69,8 @@ def refused_after(pods, name):
 def test_three_pods_on_two_cards_through_an_upgrade(cluster, pods):
     cluster.wait_offering(NODE, 2, FOUR)
     cluster.wait_offering(NODE, 1, EIGHT)
-    assert "offers 1 of 2 x nvidia.com/gpu-8gb" in cluster.gpu_node(NODE)["notes"][0]
+    wait_for(lambda: "offers 1 of 2 x nvidia.com/gpu-8gb" in cluster.gpu_node(NODE)["notes"][0], "the note")
+    wait_for(lambda: EIGHT in pods.admitted({EIGHT: 1}), "the webhook to know the sizes")
     pods.create("other-size", DESCRIBE, {"nvidia.com/gpu-2gb": 1})
     example = Example(pods, "mps-pods.yaml")
     example.type(before="delete")
@@ -113,6 +114,7 @@ def test_two_gpus_other_users_and_a_pods_own_shm(cluster, pods):
 
     configure("sharing: {mps: {failRequestsGreaterThanOne: false, resources: [{replicas: 4}]}}")
     cluster.wait_offering(NODE, 8)
+    wait_for(lambda: gpus(cluster, NODE)[0]["slices"][0]["resource"] == "nvidia.com/gpu", "the new slices")
     part, shm = gpus(cluster, NODE)[0]["slices"][0]["memoryMiB"], [{"name": "shm", "mountPath": "/dev/shm"}]
     own = container(limits={"nvidia.com/gpu": 2}, securityContext=RESTRICTED, volumeMounts=shm)
     pods.create(

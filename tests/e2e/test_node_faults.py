@@ -35,7 +35,7 @@ def strict_agents(cluster):
             cluster.delete(PODS, pod["metadata"]["name"], cluster.namespace)
         cluster.kubectl("rollout", "status", "--namespace", cluster.namespace, "daemonset/aliquot-agent")
         for node in cluster.gpus:
-            wait_for(lambda node=node: cluster.gpu_node(node)["ready"], f"{node} to be ready")
+            assert cluster.settled_count(node) == 2
 
     change("quietSeconds=1")
     yield

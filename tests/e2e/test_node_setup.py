@@ -202,13 +202,12 @@ def test_bare_nodes_become_ready_from_manifests_alone(cluster, repository, pods,
 
     assert ["nvidia.com/nvswitch.present" in cluster.labels(node) for node in BOTH] == [False, True]
     assert "cpu.cpuid is not supported" in cluster.get(NODE_FEATURE_RULES, "switch")["status"]["message"]
-    assert (
-        "node-2: the unit nvidia-fabricmanager needs systemd"
-        in wait_applied(cluster, "fabric", "0/1")["message"]
-    )
+    cause = "node-2: the unit nvidia-fabricmanager needs systemd"
+    wait_for(lambda: cause in wait_applied(cluster, "fabric", "0/1")["message"], "the cause")
     wait_for(lambda: "fabric is not up" in cluster.gpu_node("node-2")["summary"], "the fabric to be missed")
     assert cluster.allocatable("node-2") == 0
-    assert taints(cluster) == [{"team"}, {"team", STARTUP_TAINTS[1]}]
+    # A restart of containerd can taint a node for a moment.
+    wait_until_equal(lambda: taints(cluster), [{"team"}, {"team", STARTUP_TAINTS[1]}], "one taint to stay")
     cluster.delete(NODE_CONFIG_ITEMS, "fabric")
     cluster.on("node-2", "touch", "/run/fabric-manager-runs")
     cluster.on("node-2", sys.executable, "-m", "aliquot", "sim", "--root", "/", "--fault", "none")

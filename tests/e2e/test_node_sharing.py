@@ -119,8 +119,10 @@ def test_after_an_edit_the_idle_gpu_is_used_and_the_busy_one_waits_with_a_cause(
 
         pods.create("second", DESCRIBE, node=NODE)
         pods.delete("old-1")
+        cause = f"once these have ended: {pods.namespace}/old-2"
+        wait_for(lambda: cause in gpus(cluster, NODE)[0]["problem"], "the agent to see the pod go")
         why = cluster.dev("connect", "aliquot", "why", "second", "--namespace", pods.namespace, check=False)
-        assert f"once these have ended: {pods.namespace}/old-2" in " ".join(why.stdout.split())
+        assert cause in " ".join(why.stdout.split())
         assert "nodeName" not in pods.get("second")["spec"]
         pods.delete("old-2")
         assert described(pods.output("second"))["gpus"] == [busy]

@@ -45,9 +45,9 @@ def test_a_pod_shrinks_and_another_fills_the_room(pods, cards):
     """Each fills its card, so the kubelet's totals have to grow for the third."""
     for name in ("first", "second"):
         pods.create(name, HOLD, share(14000), node="node-1")
-    pods.create("waiting", REPORT, share(10000), node="node-1")
     wait_for(lambda: pods.wait("first") and pods.logs("first"), "the first pod to hold its memory")
     pods.wait("second")
+    pods.create("waiting", REPORT, share(10000), node="node-1")
 
     assert "which is more than 1 GiB" in refusal(resize, pods, "first", "--memory=1Gi")
     assert "has room for 14912 MiB" in refusal(resize, pods, "first", "--memory=15Gi")

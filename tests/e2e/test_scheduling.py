@@ -188,18 +188,6 @@ def test_a_bare_request_fits_every_kind_of_node(nodes, jobs):
     jobs.waits("share", "1 node(s) have no GPU with enough free memory")
 
 
-def wait_for_quota(jobs, too_much):
-    def refuses():
-        try:
-            jobs.add("huge", too_much, schedulerName="nobody")
-        except Refused as refusal:
-            return "exceeding resource quota" in str(refusal)
-        jobs.delete("huge")
-        return False
-
-    wait_for(refuses, "the quota to be seen")
-
-
 def race_for_room_for_three(jobs, limits, reason):
     for index in range(8):
         jobs.add(f"p{index}", limits)
@@ -212,7 +200,7 @@ def test_quota_holds_in_a_race_and_a_raise_is_noticed(cluster, nodes, jobs):
     nodes.add("a")
     nodes.add("b")
     Example(jobs, "quota.yaml").type()
-    wait_for_quota(jobs, {"gpu": 2, "gpumem": 13000})
+    jobs.wait_for_quota({"nvidia.com/gpu": 2, "nvidia.com/gpumem": 13000})
     race_for_room_for_three(
         jobs, {"gpu": 2, "gpumem": 4096}, "needs 8192 of limits.nvidia.com/gpumem, with 0 of 24576 left"
     )
@@ -226,7 +214,7 @@ def test_so_does_a_quota_on_cores(cluster, nodes, jobs):
     metadata = {"name": "cores", "namespace": jobs.namespace}
     hard = {"limits.nvidia.com/gpucores": "60"}
     cluster.create(RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": hard}})
-    wait_for_quota(jobs, {"gpucores": 61, "gpumem": 100})
+    jobs.wait_for_quota({"nvidia.com/gpucores": 61, "nvidia.com/gpumem": 100})
     race_for_room_for_three(
         jobs, {"gpucores": 20, "gpumem": 100}, "needs 20 of limits.nvidia.com/gpucores, with 0 of 60 left"
     )
@@ -276,6 +264,7 @@ def test_the_fewest_pods_are_evicted_and_the_room_is_kept(cluster, nodes, jobs, 
     jobs.delete("d")
     jobs.add("probe", {"gpumem": 8000})
     jobs.waits("probe", "no GPU with enough free memory")
+    wait_for(lambda: jobs.get("urgent")["metadata"]["annotations"][NOMINATION_ANNOTATION], "the nomination")
     (shown,) = (
         each
         for each in json.loads(cluster.kubectl("aliquot", "status", "--json"))["nodes"]
@@ -314,7 +303,7 @@ def test_an_eviction_for_cpu_that_a_quota_held_back_follows_its_raise(cluster, n
     cluster.create(
         RESOURCE_QUOTAS, {"metadata": metadata, "spec": {"hard": {"limits.nvidia.com/gpumem": "8Gi"}}}
     )
-    wait_for_quota(jobs, {"gpumem": 9000})
+    jobs.wait_for_quota({"nvidia.com/gpumem": 9000})
     jobs.place("peer", {"gpumem": 6000}, **urgent)
     jobs.place("bystander", {"gpumem": 100, "cpu": 3})
     jobs.add("urgent", {"gpumem": 6000, "cpu": 2}, **urgent)

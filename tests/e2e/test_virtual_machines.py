@@ -31,7 +31,7 @@ def test_a_gpu_goes_to_containers_or_to_machines_and_never_to_both(cluster, pods
 
         cluster.label(NODE, {WORKLOAD_LABEL: "container"})
         cluster.wait_offering(NODE, 1)
-        assert f"{pods.namespace}/machine" in gpus(cluster, NODE)[1]["problem"]
+        wait_for(lambda: f"{pods.namespace}/machine" in gpus(cluster, NODE)[1]["problem"], "the cause")
 
         printed = Example(pods, "virtual-machine.yaml").type()
         expected = ["PCI_RESOURCE_NVIDIA_COM_TU104GL_TESLA_T4=0000:1a:00.0", "26", "vfio"]

@@ -6,13 +6,16 @@ DEADLINE = 120
 
 
 def wait_for(condition, what, timeout=DEADLINE, interval=0.25):
-    """Returns the first true result of `condition()`. A failed assertion in it counts as "not yet"."""
+    """Returns the first true result of `condition()`.
+
+    A failed assertion in it counts as "not yet". So does a missing field, since a status omits empty ones.
+    """
     end = time.monotonic() + timeout
     while True:
         try:
             if last := condition():
                 return last
-        except AssertionError as error:
+        except (AssertionError, LookupError) as error:
             last = error
         if time.monotonic() > end:
             raise TimeoutError(f"waited {timeout} s for {what}; last saw: {last!r}")

@@ -3,7 +3,7 @@
 import yaml
 
 from aliquot.kube.kinds import NAMESPACES, PODS, Kind
-from tests.e2e.cluster import REPO
+from tests.e2e.cluster import REPO, Refused
 from tests.e2e.waiting import wait_for
 
 IMAGE = "localhost/aliquot:dev"
@@ -64,6 +64,28 @@ class Pods:
         }
         metadata = {"name": name, "namespace": self.namespace, "annotations": annotations}
         return self.cluster.create(PODS, {"metadata": metadata, "spec": basics | spec})
+
+    def admitted(self, limits):
+        """The limits that the webhook would leave a pod with. No pod is made."""
+        pod = {"metadata": {"name": "trial"}, "spec": {"containers": [container(limits=limits)]}}
+        made = self.cluster.call("POST", PODS.path(namespace=self.namespace), pod, dryRun="All")
+        return made["spec"]["containers"][0]["resources"]["limits"]
+
+    def wait_for_quota(self, too_much):
+        """The webhook and the scheduler each have a watch of their own."""
+
+        def refuses():
+            try:
+                self.admitted(too_much)
+            except Refused as refusal:
+                return "exceeding resource quota" in str(refusal)
+            return False
+
+        def counted():
+            return self.cluster.metric("hami_resource_quota_limit", "namespace", "controller")
+
+        wait_for(refuses, "the webhook to see the quota")
+        wait_for(lambda: self.namespace in counted(), "the scheduler to see the quota")
 
     def give_controller(self, name):
         """Aliquot evicts only pods that have one. This one makes no new pod."""
