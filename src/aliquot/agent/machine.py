@@ -8,9 +8,9 @@ from aliquot.agent.settings import Settings
 from aliquot.api.labels import pci_labels, system_labels
 from aliquot.core.pci import PciDevice
 from aliquot.core.problems import Problem
+from aliquot.host.identity import identity
 from aliquot.host.machine import Machine
 from aliquot.host.pci import pci_devices
-from aliquot.host.root import identity
 from aliquot.nodesetup.features import read_features
 from aliquot.nodesetup.runtime.discovery import find_runtime
 from aliquot.nodesetup.runtime.service import CDIProblem, cdi_problem, shared_memory_problem

@@ -66,12 +66,3 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> bool:
         os.fsync(file.fileno())
     scratch.replace(path)
     return True
-
-
-def identity(path: Path) -> tuple[int, int] | None:
-    """A value that changes when the file is recreated, even if it gets its old inode back."""
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_mtime_ns

@@ -14,7 +14,7 @@ import grpc
 
 from aliquot.core.errors import AliquotError
 from aliquot.core.problems import Pending, Problem
-from aliquot.host.root import identity
+from aliquot.host.identity import identity
 from aliquot.kubelet.cri import CHANNEL_OPTIONS
 from aliquot.kubelet.protos import deviceplugin_pb2 as api
 from aliquot.kubelet.protos import deviceplugin_pb2_grpc as services

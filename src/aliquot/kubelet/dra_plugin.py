@@ -12,7 +12,7 @@ from aliquot.api.claim_grants import PreparedDevice
 from aliquot.api.claims import DRIVER
 from aliquot.core.errors import AliquotError
 from aliquot.core.problems import Pending, Problem
-from aliquot.host.root import identity
+from aliquot.host.identity import identity
 from aliquot.kubelet.device_plugin import LOOK_SECONDS, answers
 from aliquot.kubelet.protos import dra_pb2 as api
 from aliquot.kubelet.protos import dra_pb2_grpc, registration_pb2, registration_pb2_grpc

@@ -11,7 +11,7 @@ from aliquot.core.errors import InputError
 from aliquot.core.gpus import GPU
 from aliquot.core.shares import Share
 from aliquot.gpu.nvml import NVML
-from aliquot.host.root import identity
+from aliquot.host.identity import identity
 from aliquot.limiter import history, holdings, order, room, rules, survey
 from aliquot.limiter.line import Line, Waiter
 from aliquot.limiter.state import StateDirectory

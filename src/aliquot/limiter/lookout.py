@@ -13,6 +13,7 @@ import time
 if __name__ == "__main__":  # It is started by its path, without site-packages.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
+from aliquot.host.identity import identity
 from aliquot.limiter import sleeper
 
 GLANCE_SECONDS = 0.05
@@ -22,15 +23,6 @@ _HEAD_START_SECONDS = 0.5
 
 Signs = dict[str, object]
 """By path, something that changes with a file or with its lease."""
-
-
-def _identity(path: str) -> object:
-    """As `host.root.identity`, whose module imports too much."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 def _is_leased(path: str, at: float = 0, length: int = 0) -> bool:
@@ -45,13 +37,13 @@ def _is_leased(path: str, at: float = 0, length: int = 0) -> bool:
 
 
 def glance(files: list[str], leases: list[str]) -> Signs:
-    return {path: _identity(path) for path in files} | {path: _is_leased(path) for path in leases}
+    return {path: identity(path) for path in files} | {path: _is_leased(path) for path in leases}
 
 
 def roll_call(state: str) -> Signs:
     """The waiters that are neither stopped nor dead. This costs too much for every glance."""
     now = time.monotonic()
-    return {path: _identity(path) for _, path in sleeper.tickets(state) if _is_leased(path, now, 1)}
+    return {path: identity(path) for _, path in sleeper.tickets(state) if _is_leased(path, now, 1)}
 
 
 def keep_watch(
