@@ -119,7 +119,10 @@ class Wait:
         while not self.is_over and not admission.is_outdated:
             ticket = self.stand(waiter)
             sleeper.lease(ticket.fd, time.monotonic() + sleeper.LEASE_SECONDS)
-            present, outlook = lookout.roll_call(str(self._state.path)), admission.look(waiter)
+            # Only a lookout needs the roll call, which has to be older than its plan.
+            may_sleep = 2 * pause > _QUIET_SECONDS
+            present = lookout.roll_call(str(self._state.path)) if may_sleep else {}
+            outlook = admission.look(waiter)
             plan, watching = outlook.plan, self._keep_watch()
             places = {each.id: place for place, each in enumerate(plan.order, 1)}
             # Whoever is awake rings those who may start, since a lookout may have rung the wrong one.
