@@ -113,7 +113,7 @@ def charge_of(share: Share) -> Amount:
     """
     uncapped = share.burst or not share.compute
     compute = 100 if uncapped and share.priority is Priority.HIGH else share.compute
-    return Amount(share.memory_request + share.swappable, compute)
+    return Amount(share.most_memory, compute)
 
 
 def peak_over(stages: Iterable[Iterable[str]], by_container: Mapping[str, Amount]) -> Amount:

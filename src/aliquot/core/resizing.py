@@ -30,9 +30,7 @@ def resized(share: Share, change: Change, *, mps: bool = False) -> Share:
             "it is in an overlap group, and MPS holds its processes to the memory that they started with: "
             "start it again with more"
         )
-    limit = change.memory_limit or max(
-        share.memory_request + share.swappable if share.swappable else 0, memory
-    )
+    limit = change.memory_limit or max(share.most_memory if share.swappable else 0, memory)
     if limit < memory:
         raise InputError(
             f"a limit of {format_memory(limit)} is less than the {format_memory(memory)} that it books: "
@@ -58,7 +56,7 @@ def covering(old: Share, new: Share) -> Share:
     return msgspec.structs.replace(
         new,
         memory_request=memory,
-        swappable=max(each.memory_request + each.swappable for each in (old, new)) - memory,
+        swappable=max(each.most_memory for each in (old, new)) - memory,
         compute=max(old.compute, new.compute),
         priority=max(old.priority, new.priority, key=_RANKS.index),
     )
@@ -66,6 +64,6 @@ def covering(old: Share, new: Share) -> Share:
 
 def describe_share(share: Share) -> str:
     parts = [format_memory(share.memory_request) if share.memory_request else "no booked memory"]
-    parts += [f"a limit of {format_memory(share.memory_request + share.swappable)}"] * bool(share.swappable)
+    parts += [f"a limit of {format_memory(share.most_memory)}"] * bool(share.swappable)
     parts += [f"{share.compute}% compute"] * bool(share.compute)
     return f"{', '.join(parts)} and {share.priority} priority"

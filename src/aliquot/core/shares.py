@@ -97,9 +97,14 @@ class Share(msgspec.Struct, frozen=True, gc=False):
     """How far its memory limit lies above `memory_request`. That much may move to the host."""
 
     @property
+    def most_memory(self) -> int:
+        """What it books, and what it may swap beyond that."""
+        return self.memory_request + self.swappable
+
+    @property
     def memory_limit(self) -> int | None:
         """The memory that the tenant is held to, or None if it has no limit."""
-        return None if self.whole else self.memory_request + self.swappable or None
+        return None if self.whole else self.most_memory or None
 
     @property
     def enforced(self) -> "Share":

@@ -172,7 +172,7 @@ def _pod_tenants(gpu: OfferedGPU, pods: list[PodInfo]) -> list[Tenant]:
             share.memory_request // MIB,
             share.compute,
             pod.terminating,
-            memory_limit_mib=(share.memory_request + share.swappable) // MIB if share.swappable else None,
+            memory_limit_mib=share.most_memory // MIB if share.swappable else None,
         )
         for pod in pods
         for container, shares in pod.shares.items()

@@ -128,7 +128,7 @@ def _problems(snapshot: ClusterSnapshot, info: PodInfo) -> Iterator[str]:
 def _grants(info: PodInfo) -> Iterator[str]:
     for container, shares in info.shares.items():
         for uuid, share in shares.items():
-            limit = f" (with a limit of {(share.memory_request + share.swappable) // MIB} MiB)"
+            limit = f" (with a limit of {share.most_memory // MIB} MiB)"
             size = (
                 f"{share.memory_request // MIB} MiB{limit * bool(share.swappable)} and {share.compute} cores"
             )

@@ -23,7 +23,7 @@ class Holding:
 
 def size_on(card: Room, share: Share, in_use: int = 0) -> Holding:
     """A memory limit counts in full, as in a quota, since the tenant can take all of it at will."""
-    memory = max(share.memory_request + share.swappable, in_use)
+    memory = max(share.most_memory, in_use)
     return Holding(max(memory / card.device.memory, share.compute / 100), memory)
 
 

@@ -39,9 +39,7 @@ class Wish(msgspec.Struct, frozen=True):
     def describe(self) -> str:
         share = next(iter(self.shares.values()))
         asked = [format_memory(share.memory_request)] if share.memory_request else []
-        asked += [f"a limit of {format_memory(share.memory_request + share.swappable)}"] * bool(
-            share.swappable
-        )
+        asked += [f"a limit of {format_memory(share.most_memory)}"] * bool(share.swappable)
         asked += [f"{share.compute}% compute"] if share.compute else []
         return (" and ".join(asked) or "any size") + f" on each of {self.count} GPUs" * (self.count > 1)
 
