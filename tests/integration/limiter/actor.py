@@ -138,6 +138,11 @@ def new_flag():
     return flag, cuda.get("cuMemHostGetDevicePointer_v2", address, 0)
 
 
+def from_pool(count, stream):
+    """The addresses of that many small stream-ordered buffers."""
+    return {cuda.get("cuMemAllocAsync", 512, stream) for _ in range(count)}
+
+
 class FullStream:
     """A thread that comes to stand in a call on a full stream, and stays there until `flag` is set."""
 

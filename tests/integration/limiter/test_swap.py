@@ -355,28 +355,26 @@ def test_frees_go_on_and_keep_their_order_while_another_thread_stands_at_a_full_
     a = Cards(machine, 400).tenant("a", CONTEXT, CONTEXT + 128).started()
     a(
         "held, brief, other = (cuda.create_stream() for _ in range(3)); flag, address = new_flag()\n"
-        "allocate = lambda count, stream: {cuda.get('cuMemAllocAsync', 512, stream) for _ in range(count)}\n"
-        "late, early = allocate(400, held), allocate(400, brief)  # more than the events in reserve\n"
+        "late, early = from_pool(400, held), from_pool(400, brief)  # more than the events in reserve\n"
         "cuda.call('cuStreamWaitValue32_v2', brief, address, 1, 0)\n"
         "cuda.call('cuStreamWaitValue32_v2', held, address, 2, 0); full = FullStream()\n"
         "for buffer in late: cuda.call('cuMemFreeAsync', buffer, held)\n"
         "for buffer in early: cuda.call('cuMemFreeAsync', buffer, brief)\n"
         "flag.value = 1; cuda.synchronize(brief)"
     )
-    assert a("found = allocate(800, other); [full.stands(), early <= found, len(late & found)]") == [
+    assert a("found = from_pool(800, other); [full.stands(), early <= found, len(late & found)]") == [
         True,
         True,
         0,
     ]
-    assert a("flag.value = 2; cuda.synchronize(held); allocate(400, other) == late")
+    assert a("flag.value = 2; cuda.synchronize(held); from_pool(400, other) == late")
 
 
 def test_a_free_does_not_wait_for_later_ones_because_another_thread_is_in_a_copy(machine):
     a = Cards(machine, 400).tenant("a", CONTEXT, CONTEXT + 128).started()
     a(
         "held, other = cuda.create_stream(), cuda.create_stream(); between = cuda.get('cuEventCreate', 0)\n"
-        "allocate = lambda count, stream: {cuda.get('cuMemAllocAsync', 512, stream) for _ in range(count)}\n"
-        "early, late = allocate(400, held), allocate(2, held); flag, address = new_flag()\n"
+        "early, late = from_pool(400, held), from_pool(2, held); flag, address = new_flag()\n"
         "block_in_copy(); cuda.call('cuStreamWaitValue32_v2', held, address, 1, 0)\n"
         "for buffer in early: cuda.call('cuMemFreeAsync', buffer, held)\n"
         "cuda.call('cuEventRecord', between, held)\n"
@@ -384,7 +382,7 @@ def test_a_free_does_not_wait_for_later_ones_because_another_thread_is_in_a_copy
         "for buffer in late: cuda.call('cuMemFreeAsync', buffer, held)\n"
         "flag.value = 1; cuda.call('cuEventSynchronize', between)"
     )
-    assert a("len(allocate(400, other) & early)") == 400
+    assert a("len(from_pool(400, other) & early)") == 400
 
 
 def test_a_context_starts_while_a_thread_is_stuck_on_another_gpu(machine_with):
