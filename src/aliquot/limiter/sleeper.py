@@ -1,7 +1,7 @@
 """What a waiter is for most of its wait: a few MiB that wake now and then. It imports next to nothing.
 
 One waiter watches the machine for all, and rings the bell of whoever may start. A sleeper that is rung, or
-finds nobody watching, becomes its `aliquot run` again, with the same PID and the same open files.
+finds new rules or nobody watching, becomes its `aliquot run` again, with the same PID and open files.
 The one that watches sleeps too when it can: see `lookout`.
 
 Watching and being present are leases: a lock on the bytes up to the millisecond at which it ends. So a
@@ -35,6 +35,8 @@ ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 _LOCK = struct.Struct("@hhqqi4x")
 _NAP_PER_PLACE, _LONGEST_NAP = 0.1, 4.0
+_TURN_TO_READ_RULES = 0.25
+"""Sleepers take up new rules in the order of the line, so many seconds apart, and not all at once."""
 
 
 def _lock(fd: int, command: int, kind: int, start: int, length: int) -> int:
@@ -76,6 +78,14 @@ def tickets(state: str) -> list[tuple[str, str]]:
         ours = (each for each in names if each.startswith(prefix) and not each.endswith(BELL_SUFFIX))
         found += [(each.removeprefix(prefix), f"{home}/{each}") for each in ours]
     return found
+
+
+def changed_at(rules: str) -> int:
+    """A new owner or mode counts too, since that can mend the rules."""
+    try:
+        return os.stat(rules).st_ctime_ns  # noqa: PTH116
+    except OSError:
+        return 0
 
 
 def ring(bell: str, owner: int, number: int) -> None:
@@ -153,7 +163,9 @@ def wake(command: list[str], path: str, ticket: int, bell: int, watch: int | Non
         sys.exit(f"aliquot: cannot leave the line, since {command[0]} no longer starts: {error.strerror}")
 
 
-def _sleep(state: str, ticket: int, bell: int, deadline: float, place: int, wanted: str) -> int | None:
+def _sleep(
+    state: str, ticket: int, bell: int, deadline: float, place: int, wanted: str, rules: str, seen: int
+) -> int | None:
     """Returns when there is something to do, with the watch if that is it."""
     listener = select.poll()
     listener.register(bell, select.POLLIN)
@@ -165,6 +177,8 @@ def _sleep(state: str, ticket: int, bell: int, deadline: float, place: int, want
         if take_watch(watch, now, WAKING_SECONDS):
             return watch
         os.close(watch)
+        if changed_at(rules) != seen:
+            deadline = min(deadline, now + (place - 1) * _TURN_TO_READ_RULES)
         # Those at the front look most often, so one of them is the next to watch.
         nap = min(place * _NAP_PER_PLACE, _LONGEST_NAP, deadline - now)
         lease(ticket, now + nap + LEASE_SECONDS)
@@ -175,12 +189,11 @@ def _sleep(state: str, ticket: int, bell: int, deadline: float, place: int, want
     return None
 
 
-def _main(
-    state: str, path: str, ticket: str, bell: str, deadline: str, place: str, wanted: str, *command: str
-) -> None:
+def _main(*arguments: str) -> None:
+    state, path, ticket, bell, deadline, place, wanted, rules, seen, *command = arguments
     leave_on_signals(path)
-    watch = _sleep(state, int(ticket), int(bell), float(deadline), int(place), wanted)
-    wake(list(command), path, int(ticket), int(bell), watch, float(deadline))
+    watch = _sleep(state, int(ticket), int(bell), float(deadline), int(place), wanted, rules, int(seen))
+    wake(command, path, int(ticket), int(bell), watch, float(deadline))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,8 @@ class Wait:
         self.ticket: Ticket | None = None
         self._watch: int | None = None
         self._awake_until = 0.0
+        # From before the rules are read, so that a sleeper misses no change.
+        self._rules = rules.path(), sleeper.changed_at(str(rules.path()))
         self._handlers = {number: signal.getsignal(number) for number in sleeper.ENDING_SIGNALS}
         if handed := os.environ.pop(sleeper.HANDED_ON, None):
             ticket, bell, watch, deadline, path = handed.split(" ", 4)
@@ -171,7 +173,7 @@ class Wait:
         self._drop_watch()
         sleeper.rings(ticket.bell)  # what it said is older than our last look
         about = (self._state.path, ticket.path, ticket.fd, ticket.bell, self.deadline, place, wanted)
-        _become(sleeper.__file__, about, [ticket.fd, ticket.bell])
+        _become(sleeper.__file__, (*about, *self._rules), [ticket.fd, ticket.bell])
 
     def _become_lookout(
         self, ticket: Ticket, outlook: Outlook, signs: _Signs, present: lookout.Signs

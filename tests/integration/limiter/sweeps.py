@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from aliquot.limiter import lookout
+from aliquot.limiter import lookout, sleeper
 from aliquot.limiter.line import Line
 from tests.integration.limiter.tenants import ALIQUOT, eventually
 from tests.integration.limiter.test_users import as_user
@@ -86,6 +86,10 @@ def line_up(machine, jobs):
 def is_lookout(pid):
     """Whether the waiter watches the machine in its sleep."""
     return os.fsencode(lookout.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
+def is_sleeper(pid):
+    return os.fsencode(sleeper.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def run_with_mishaps(jobs, seed, mishaps, interval, longest_stop):

@@ -92,6 +92,19 @@ def test_a_sleeping_watcher_notices_new_rules_and_a_smaller_share(machine):
     half.ready()
 
 
+def test_waiters_that_sleep_behind_the_watcher_take_up_new_rules(machine):
+    (file := machine.node.root / rules.PATH).parent.mkdir(parents=True, exist_ok=True)
+    replace_file(file, b"kind: MachineRules\npool: [0]\n")
+    machine.run("--memory 100%").ready()
+    watcher = asleep_on_watch(waiter_of(machine, FIRST, "--gpu 0 --memory 10%"))
+    anywhere, too_large = (waiter_of(machine, SECOND, f"--memory {size}") for size in ("50%", "100%"))
+    eventually(lambda: all(sweeps.is_sleeper(each.pid) for each in (anywhere, too_large)), 60)
+    replace_file(file, b"kind: MachineRules\neveryone: {gpus: 0.5}\n")
+    anywhere.ready()
+    assert too_large.process.wait(60) == 2
+    eventually(lambda: list(in_line(machine)) == [watcher.pid], 60)
+
+
 def test_a_sleeping_watcher_outlasts_the_state_folder(machine):
     blocker = machine.run("--gpus 2 --memory 100%").ready()
     waiter = asleep_on_watch(waiter_of(machine, 0, "--memory 100%"))
