@@ -6,6 +6,7 @@ import sys
 import click
 
 from aliquot.cli.terminal import echo, echo_json
+from aliquot.limiter import rules
 from aliquot.limiter.nesting import step_outside
 from aliquot.limiter.state import StateDirectory
 from aliquot.limiter.survey import open_driver
@@ -23,6 +24,10 @@ def command(as_json: bool) -> None:
     step_outside()
     with open_driver() as nvml:
         listing = take_listing(nvml, StateDirectory())
+    try:
+        rules.load()
+    except rules.UnusableRulesError as error:
+        echo(f"warning: no job can start, because {error}", err=True)
     if as_json:
         echo_json(listing)
         return

@@ -62,9 +62,13 @@ class Admission:
 
     def candidates(self, named: tuple[str, ...]) -> list[GPU]:
         gpus = survey.candidates(self.gpus, named)
+        if not self.pool:
+            raise rules.UnusableRulesError(
+                f"the pool in {rules.path()} names no GPU of this machine, which root must mend"
+            )
         outside = [gpu for gpu in gpus if gpu not in self.pool]
         if outside == gpus or (named and outside):
-            pool = ", ".join(str(gpu.index) for gpu in self.pool) or "no GPU of this machine"
+            pool = ", ".join(str(gpu.index) for gpu in self.pool)
             raise InputError(f"GPU {outside[0].index} is not in the pool, which by {rules.path()} is: {pool}")
         return [gpu for gpu in gpus if gpu in self.pool]
 

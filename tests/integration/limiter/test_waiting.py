@@ -204,6 +204,11 @@ def test_after_setup_no_user_owns_a_shared_folder_and_the_rules_bind(machine):
     replace_file(machine.node.root / rules.PATH, b"kind: MachineRules\neveryon: {}\n")
     refused = machine.node.run([*ALIQUOT, "run", "true"])
     assert (refused.returncode, "did you mean 'everyone'" in refused.stderr) == (1, True)
+    listed = machine.node.run([*ALIQUOT, "ps"], check=True)
+    assert "did you mean 'everyone'" in listed.stderr and in_line(machine)[waiter.pid].id in listed.stdout
+    replace_file(machine.node.root / rules.PATH, b"kind: MachineRules\npool: [7]\n")
+    refused = machine.node.run([*ALIQUOT, "run", "true"])
+    assert (refused.returncode, "names no GPU of this machine" in refused.stderr) == (1, True)
     assert list(in_line(machine)) == [waiter.pid]
     replace_file(machine.node.root / rules.PATH, b"kind: MachineRules\n")
     waiter.ready()
