@@ -108,6 +108,9 @@ def start(command: Command, **options: Unpack[Options]) -> Job:
         name: os.environ[name] for name in ("ALIQUOT_STATE_DIR", "ALIQUOT_HOST_ROOT") if name in os.environ
     }
     environment = nesting.outside_environment(os.environ if given is None else {**ours, **given})
+    # Ray hides the GPUs in this way from a task that has asked it for none.
+    if environment.get("CUDA_VISIBLE_DEVICES") == "":
+        del environment["CUDA_VISIBLE_DEVICES"]
     hearing, telling = os.pipe()
     with os.fdopen(hearing, "rb") as report:
         try:

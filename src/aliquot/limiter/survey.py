@@ -36,7 +36,10 @@ def candidates(gpus: list[GPU], named: Sequence[str]) -> list[GPU]:
         try:
             gpus = list(dict.fromkeys(room.find_gpu(gpus, entry) for entry in visible.split(",")))
         except InputError as error:
-            raise InputError(f"CUDA_VISIBLE_DEVICES must be unset or name GPUs, but {error}") from error
+            cause, *listing = error.lines
+            raise InputError(
+                f"CUDA_VISIBLE_DEVICES must be unset or name GPUs, but {cause}", *listing
+            ) from error
     if not (whole := [gpu for gpu in gpus if not gpu.mig_enabled]):
         raise AliquotError(
             "the GPU is in MIG mode, and only whole GPUs can be shared: choose another with --gpu"

@@ -33,6 +33,16 @@ def test_a_refusal_is_an_exception_and_the_jobs_own_status_is_not(here, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_a_caller_from_which_the_gpus_are_hidden_starts_a_job(here, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert client.run(["printenv", "CUDA_VISIBLE_DEVICES"], stdout=subprocess.PIPE).stdout == b"0\n"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    with pytest.raises(client.InputError) as refusal:
+        client.run(["true"])
+    cause, gpu = refusal.value.lines
+    assert "'7' names no GPU" in cause and gpu.startswith("  0  GPU-")
+
+
 def test_a_notebook_that_is_a_tenant_starts_a_job_on_a_larger_share(machine):
     notebook = machine.run("--memory 2Gi --name notebook").started()
     listed = notebook("; ".join(NOTEBOOK.strip().splitlines()))
