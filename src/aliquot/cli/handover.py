@@ -1,8 +1,10 @@
 """Handing this process over to a user's command."""
 
+import errno
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from aliquot.core.errors import AliquotError, InputError
@@ -14,6 +16,13 @@ class CannotRunError(AliquotError):
     def __init__(self, program: str, error: OSError) -> None:
         super().__init__(f"cannot run {program}: {error.strerror}")
         self.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def refuse_missing(program: str) -> None:
+    """Raises now what `become` would raise later for a program that is not there."""
+    folders = [""] if "/" in program else os.get_exec_path()
+    if not any(os.path.lexists(Path(folder, program)) for folder in folders):
+        raise CannotRunError(program, FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)))
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:

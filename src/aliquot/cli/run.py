@@ -1,10 +1,12 @@
 import math
+import os
 from dataclasses import replace
 from pathlib import PurePath
 
 import click
 
 from aliquot.api.dialects.command_line import read_request
+from aliquot.cli.handover import refuse_missing
 from aliquot.cli.starting import describe_run, prepare, removed_on_failure, time_options
 from aliquot.core.mps import check_group_name
 from aliquot.core.quantities import parse_duration
@@ -13,6 +15,7 @@ from aliquot.limiter.grant_files import MOST_GPUS
 from aliquot.limiter.launch import Run, book
 from aliquot.limiter.nesting import step_outside
 from aliquot.limiter.reports import report_start, reporting_refusal
+from aliquot.limiter.sleeper import HANDED_ON
 from aliquot.limiter.state import StateDirectory
 
 
@@ -112,6 +115,9 @@ def command(
         if overlap is not None:
             run = replace(run, mps=True, overlap=check_group_name(overlap))
         details = describe_run(program, time_limit, idle_timeout, run.mps)
+        # Only on joining the line: a program that is being reinstalled must not cost a waiter its place.
+        if patience and HANDED_ON not in os.environ:
+            refuse_missing(program[0])
         allocation = book(run, state)
         with removed_on_failure(state, allocation.tenant):
             start = prepare(allocation, state, details)

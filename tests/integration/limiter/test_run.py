@@ -29,6 +29,12 @@ def test_a_missing_command_is_named_and_books_nothing(machine):
     assert machine.state.tenant_ids() == []
 
 
+def test_a_missing_command_does_not_wait_in_line(machine):
+    machine.run("--memory 100%").ready()
+    for program, status in {"no-such-program": 127, "./true": 127, "true": 75, "/bin/true": 75}.items():
+        assert run(machine, "--memory", "1Gi", "--wait-timeout", "0.01s", program).returncode == status
+
+
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
