@@ -72,6 +72,7 @@ def _waiting(waiter: Waiter) -> ListedWaiter:
         memory=share.memory_request,
         compute=share.compute,
         waited_seconds=max(time.time() - waiter.since, 0),
+        memory_limit=share.memory_limit,
     )
 
 

@@ -60,6 +60,7 @@ class ListedWaiter(msgspec.Struct, kw_only=True):
     compute: int
     """Both are for each GPU."""
     waited_seconds: float
+    memory_limit: int | None = None
 
 
 class RoomLeft(msgspec.Struct, kw_only=True):

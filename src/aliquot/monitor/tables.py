@@ -44,8 +44,12 @@ def command_line(of: ListedTenant) -> str:
     return of.device or shlex.join(of.command)
 
 
+def _memory(booked: int, limit: int | None) -> list[str]:
+    return [size(booked)] * bool(booked) + ([f"up to {size(limit)}"] if limit and limit > booked else [])
+
+
 def request_of(waiter: ListedWaiter) -> str:
-    parts = [size(waiter.memory)] * bool(waiter.memory) + [f"{waiter.compute}%"] * bool(waiter.compute)
+    parts = _memory(waiter.memory, waiter.memory_limit) + [f"{waiter.compute}%"] * bool(waiter.compute)
     return f"{waiter.gpus} x " * (waiter.gpus > 1) + (" ".join(parts) or "any size")
 
 
@@ -55,10 +59,7 @@ def left_on(room: RoomLeft) -> str:
 
 
 def _share(held: HeldShare) -> str:
-    parts = [size(held.memory)] if held.memory else []
-    parts += (
-        [f"up to {size(held.memory_limit)}"] if held.memory_limit and held.memory_limit > held.memory else []
-    )
+    parts = _memory(held.memory, held.memory_limit)
     parts += [f"{held.compute}%{'+' * held.burst}"] if held.compute else []
     parts += [str(held.priority)] if held.priority is not Priority.NORMAL else []
     return " ".join(parts + ["mps"] * held.mps) or "-"

@@ -68,7 +68,7 @@ def test_a_leftover_child_and_a_waiter_are_listed_and_only_their_owners_stop_the
     command = ["bash", "-c", script, AWKWARD_NAME, os.fsdecode(b"\xff")]
     child = int(lab.start(FIRST, "--memory", "10Gi", "--name", AWKWARD_NAME, "--", *command).communicate()[0])
     try:
-        waiter = lab.start(SECOND, "--wait", "--memory", "8Gi", "--", "echo", "started")
+        waiter = lab.start(SECOND, "--wait", "--memory=8Gi", "--memory-limit=8.5Gi", "--", "echo", "started")
         eventually(lambda: list(lab.node.root.glob("run/**/*.wait-*.bell")), 60)
         listing = lab.report(SECOND, "ps")
         (tenant,), (waiting,), (gpu,) = listing["tenants"], listing["waiters"], listing["gpus"]
@@ -88,6 +88,7 @@ def test_a_leftover_child_and_a_waiter_are_listed_and_only_their_owners_stop_the
         for words in (["ps"], ["top", "--interval", "0.2"]):
             page = lab.aliquot(SECOND, *words).stdout
             assert tenant["id"] in page and waiting["id"] in page and "left to book" in page
+            assert "8Gi up to 8.5Gi" in page
             assert "\x1b" not in page and "\x9b" not in page and "\n[red]" not in page
 
         for user, other in ((SECOND, tenant), (FIRST, waiting)):
