@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -71,6 +71,10 @@ class Admission:
             pool = ", ".join(str(gpu.index) for gpu in self.pool)
             raise InputError(f"GPU {outside[0].index} is not in the pool, which by {rules.path()} is: {pool}")
         return [gpu for gpu in gpus if gpu in self.pool]
+
+    def memory_in_use(self, uuids: Iterable[str]) -> dict[str, int]:
+        """This costs far less than a look."""
+        return {uuid: card.used for uuid in uuids if (card := self._nvml.memory(uuid))}
 
     def _rooms(self, without: str) -> list[room.Room]:
         return survey.rooms(self._nvml, self.pool, self._state, self.rules, without)

@@ -39,6 +39,19 @@ def holds_until(outlook: Outlook, now: float) -> float:
     return until
 
 
+def shortfalls(outlook: Outlook) -> dict[str, int]:
+    """By UUID, where memory in use keeps a job out: the least that must be freed to let one in."""
+    wishes = [waiter.wish for waiter in outlook.plan.order if not waiter.stopped]
+    found: dict[str, int] = {}
+    for card in outlook.rooms:
+        uuid, booked = card.gpu.uuid, _as_booked(card)
+        for wish in (each for each in wishes if booked.fits(each) and not card.fits(each)):
+            device = card.device_for(wish)
+            short = max(device.memory_needed_for(wish.shares[uuid].amount) - device.free_memory, 1)
+            found[uuid] = min(found.get(uuid, short), short)
+    return found
+
+
 def _starting(outlook: Outlook, ended: list[Tenant], after: float) -> list[Waiter]:
     """Who starts if these end `after` so many seconds, for which everybody goes on holding what they do."""
     held = held_by_person(outlook.rooms)

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from types import TracebackType
 from typing import Self
@@ -19,7 +20,7 @@ from aliquot.limiter.room import Room
 from aliquot.limiter.state import StateDirectory, is_run_tenant
 
 _ANY_PLACE = 20
-# Some changes show in no file, such as a program outside any tenant that frees its memory.
+# Some changes show in no file, such as the end of a tenant that has lost its files.
 _LONGEST_BETWEEN_LOOKS = 2.0
 _QUIET_SECONDS = 0.75
 
@@ -47,6 +48,14 @@ class _Signs:
         """A run that has lost its files or closed its leases shows only in /proc."""
         runs = filter(is_run_tenant, self.tenants)
         return all(any(self.seen[path] for path in self.leases_of[name]) for name in runs)
+
+
+def _freeing(admission: Admission, outlook: Outlook, in_use: dict[str, int]) -> Callable[[], bool]:
+    """Tells whether a GPU has freed enough for a job since `in_use`, which must be older than the outlook."""
+    most = {
+        uuid: in_use[uuid] - short for uuid, short in forecast.shortfalls(outlook).items() if uuid in in_use
+    }
+    return lambda: any(used <= most[uuid] for uuid, used in admission.memory_in_use(most).items())
 
 
 class Wait:
@@ -124,6 +133,7 @@ class Wait:
             # Only a lookout needs the roll call, which has to be older than its plan.
             may_sleep = 2 * pause > _QUIET_SECONDS
             present = lookout.roll_call(str(self._state.path)) if may_sleep else {}
+            in_use = admission.memory_in_use(gpu.uuid for gpu in admission.pool if not gpu.mig_enabled)
             outlook = admission.look(waiter)
             plan, watching = outlook.plan, self._keep_watch()
             places = {each.id: place for place, each in enumerate(plan.order, 1)}
@@ -149,7 +159,7 @@ class Wait:
                 pause, self._awake_until = GLANCE_SECONDS, 0
             if pause > _QUIET_SECONDS and signs.show_every_end and not admission.is_outdated:
                 self._become_lookout(ticket, outlook, signs, present)
-            if self._sees_a_change(ticket, signs, pause):
+            if self._sees_a_change(ticket, signs, pause, _freeing(admission, outlook, in_use)):
                 pause = GLANCE_SECONDS / 2
 
     def pause(self, ticket: Ticket, reason: str) -> None:
@@ -160,11 +170,14 @@ class Wait:
             self._sleep(ticket, _ANY_PLACE, ticket.read()[0].describe())
         self._sees_a_change(ticket, _Signs(self._state, []), _LONGEST_BETWEEN_LOOKS)
 
-    def _sees_a_change(self, ticket: Ticket, signs: _Signs, seconds: float) -> bool:
+    def _sees_a_change(
+        self, ticket: Ticket, signs: _Signs, seconds: float, has_freed: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Freed memory ends the pause but is no change, since a program may free some at every step."""
         end = min(time.monotonic() + seconds, self.deadline)
         listener = select.poll()
         listener.register(ticket.bell, select.POLLIN)
-        while time.monotonic() < end:
+        while time.monotonic() < end and not has_freed():
             if signs.have_changed or (listener.poll(GLANCE_SECONDS * 1000) and sleeper.rings(ticket.bell)):
                 return True
         return False

@@ -54,6 +54,19 @@ def test_how_long_a_plan_holds(seen, seconds):
     assert forecast.holds_until(seen, NOW) - NOW == seconds
 
 
+SHORTFALLS = {
+    "the smallest job counts": (outlook([], [LARGE, SMALL], outside=13), [1]),
+    "a stopped one does not": (outlook([], [LARGE, replace(SMALL, stopped=True)], outside=13), [10]),
+    "a tenant without a booking": (outlook([unbooked(CAT, 14)], [SMALL]), [2]),
+    "freeing would not help": (outlook([tenant(CAT, 13)], [SMALL], outside=2), []),
+}
+
+
+@pytest.mark.parametrize(("seen", "gib"), SHORTFALLS.values(), ids=SHORTFALLS)
+def test_how_much_memory_must_be_freed(seen, gib):
+    assert [short / GIB for short in forecast.shortfalls(seen).values()] == gib
+
+
 HEIRS = {
     "all who fit": (outlook([tenant(CAT, 16)], [waiter("half", ANN, 8), SMALL]), {"half", "small"}),
     "one who is not first": (
