@@ -1,12 +1,14 @@
 """Measure serving on a shared GPU, beside no limiter and MPS.
 
-Needs PyTorch and matplotlib; Transformers for `llama` and `transformers`; JAX, Flax and Optax for `jax`.
+Needs PyTorch and matplotlib; Transformers for `llama` and `transformers`; JAX, Flax and Optax for `jax`;
+and gguf and a CUDA build of llama-server for `llama.cpp`.
 """
 
 import argparse
 import json
 import shutil
 import sys
+import tempfile
 import time
 import traceback
 from contextlib import ExitStack
@@ -14,8 +16,17 @@ from pathlib import Path
 
 from bench.limiter.card import Card
 from bench.limiter.systems import MPS, SCRATCH, Aliquot, Bare
-from bench.serving import overlap, report
-from bench.serving.cases import BOOKED, SERVERS, TRAINERS, Instantiation, Priority, SmallServers, TrainerCost
+from bench.serving import llama_cpp, overlap, report
+from bench.serving.cases import (
+    BOOKED,
+    LLAMA_CPP,
+    SERVERS,
+    TRAINERS,
+    Instantiation,
+    Priority,
+    SmallServers,
+    TrainerCost,
+)
 
 SYSTEMS = {"none": Bare(), "aliquot": Aliquot(), "mps": MPS()}
 PAIRS = [f"{server}:{trainer}{share}" for server in SERVERS for share in ("", BOOKED) for trainer in TRAINERS]
@@ -27,14 +38,15 @@ USUAL = [
 ]
 
 
-def start(names, systems):
+def start(names, systems, arguments):
     """Each case with its name. Those with no limiter always run, as far as others are compared with them."""
     compared = [system for system in systems if system != "none"]
     for server in SERVERS:
         if trainers := [name.split(":")[1] for name in names if name.startswith(f"{server}:")]:
             plain = dict.fromkeys(name.removesuffix(BOOKED) for name in trainers)
-            yield server, Priority(SYSTEMS["none"], server, plain, only_alone="none" not in systems)
-            yield from ((server, Priority(SYSTEMS[system], server, trainers)) for system in compared)
+            own = arguments.get(server)
+            yield server, Priority(SYSTEMS["none"], server, own, plain, only_alone="none" not in systems)
+            yield from ((server, Priority(SYSTEMS[system], server, own, trainers)) for system in compared)
     if "cost" in names:
         yield "cost", TrainerCost(SYSTEMS["aliquot"])
     if "small" in names:
@@ -58,19 +70,28 @@ def main():
     parser.add_argument("--systems", default=",".join(SYSTEMS), help="by default %(default)s")
     parser.add_argument("--seconds", type=float, default=5, help="how long a server runs beside a trainer")
     parser.add_argument("--output", type=Path, default=Path("build/serving.json"))
+    parser.add_argument("--llama-server", metavar="PATH", help=f"adds {LLAMA_CPP}:graph to the default cases")
     options = parser.parse_args()
-    names, systems = options.cases or USUAL, options.systems.split(",")
+    usual = [*USUAL, f"{LLAMA_CPP}:graph"] if options.llama_server else USUAL
+    names, systems = options.cases or usual, options.systems.split(",")
     for given, known in ((names, CASES), (systems, SYSTEMS)):
         if unknown := set(given) - set(known):
             parser.error(f"There is no {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
+    with_llama_cpp = any(name.startswith(f"{LLAMA_CPP}:") for name in names)
+    if with_llama_cpp and not shutil.which(options.llama_server or ""):
+        parser.error(f"{LLAMA_CPP} needs its server. Give --llama-server the path of that program.")
 
-    card, failed = Card(), False
+    card, failed, arguments = Card(), False, {}
     results = {"gpu": card.name, "driver": card.driver}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     SCRATCH.mkdir()
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, SCRATCH)
-        cases = list(start(names, systems))
+        if with_llama_cpp:
+            model = f"{stack.enter_context(tempfile.TemporaryDirectory())}/model.gguf"
+            llama_cpp.write_model(model)
+            arguments[LLAMA_CPP] = {"program": options.llama_server, "model": model}
+        cases = list(start(names, systems, arguments))
         # No case runs while others import, which would take its cores.
         for tenant in [stack.enter_context(tenant) for _, case in cases for tenant in case.tenants]:
             tenant.receive(300)

@@ -9,7 +9,8 @@ from aliquot.limiter.records import read_usage
 from bench.limiter.alone import window
 from bench.limiter.systems import SCRATCH, Aliquot, Bare, Share, Worker, new_card
 
-SERVERS = {"chat": "chat", "transformers": "transformers_server"}
+LLAMA_CPP = "llama.cpp"
+SERVERS = {"chat": "chat", "transformers": "transformers_server", LLAMA_CPP: "llama_cpp_server"}
 TRAINERS = {"graph": "graph_trainer", "llama": "llama_trainer", "jax": "jax_trainer"}
 BOOKED = "-30"
 """After a trainer's name: it has booked 30%, with burst. Only Aliquot has such a share."""
@@ -19,9 +20,9 @@ ROUNDS = 4
 
 
 class Tenant(Worker):
-    def __init__(self, system, workload, card=None, **share):
+    def __init__(self, system, workload, card=None, arguments=None, **share):
         super().__init__(system, Share(memory_mib=0, **share), "bench.serving.worker", card)
-        self.workload, self.card = workload, card
+        self.workload, self.card, self.arguments = workload, card, arguments or {}
         self.send(prepare=workload)
 
     def serve(self, times, rest=REST, seed=1):
@@ -46,7 +47,7 @@ class Tenant(Worker):
 
 def load(*tenants):
     for tenant in tenants:
-        tenant.send(load=tenant.workload)
+        tenant.send(load=tenant.workload, **tenant.arguments)
     for tenant in tenants:
         tenant.receive(COMPILING)
 
@@ -70,14 +71,14 @@ class Priority:
     a trainer follows one of a bare server alone.
     """
 
-    def __init__(self, system, server, trainers, only_alone=False):
+    def __init__(self, system, server, arguments, trainers, only_alone=False):
         self.system, self.only_alone, card = system, only_alone, new_card()
-        self.server, self.trainers = Tenant(system, SERVERS[server], card, high=True), {}
+        self.server, self.trainers = Tenant(system, SERVERS[server], card, arguments, high=True), {}
         for name in trainers:
             share = {"compute": 30, "burst": True} if name.endswith(BOOKED) else {}
             if not share or isinstance(system, Aliquot):
                 self.trainers[name] = Tenant(system, TRAINERS[name.removesuffix(BOOKED)], card, **share)
-        self.reference = Tenant(Bare(), SERVERS[server])
+        self.reference = Tenant(Bare(), SERVERS[server], arguments=arguments)
         self.tenants = [self.server, self.reference, *self.trainers.values()]
 
     def _beside(self, trainer, seconds):

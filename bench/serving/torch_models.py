@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 from bench.limiter.workloads import captured, training
+from bench.serving import PROMPT, TOKENS, VOCABULARY
 from bench.steps import waitable
 
 DEVICE = "cuda"
-PROMPT, TOKENS, VOCABULARY = 512, 8, 32000
 GAP_BETWEEN_TOKENS = 0.0003
 
 

@@ -9,7 +9,7 @@ import time
 
 from bench.steps import keep_stepping
 
-MODULES = {"jax_trainer": "jax_models", "instantiation": "instantiation"}
+MODULES = {"jax_trainer": "jax_models", "instantiation": "instantiation", "llama_cpp_server": "llama_cpp"}
 
 
 def _find(name):
@@ -54,8 +54,8 @@ def main():
         match json.loads(line):
             case {"prepare": name}:
                 result = _import_for(name)
-            case {"load": name}:
-                work, result = _find(name)(), None
+            case {"load": name, **arguments}:
+                work, result = _find(name)(**arguments), None
                 for _ in range(3):
                     if callable(wait := work()):
                         wait()
