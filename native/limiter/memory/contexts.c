@@ -121,6 +121,7 @@ CUresult aq_destroy_green_context(AQ_REAL(cuGreenCtxDestroy) real, CUgreenCtx gr
     CUcontext context = NULL;
     int count = aq_device_count;
     if (count) aq_cuda.cuCtxFromGreenCtx(&context, green);
+    aq_swap_green_context_ends(context);
     for (int device = 0; device < count; device++) aq_graphs_lose_contexts(aq_devices[device], is_same, context);
     for (int device = 0; device < count; device++) aq_gate_freeze(aq_devices[device]->gate);
     CUresult status = real(green);

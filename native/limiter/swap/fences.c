@@ -191,3 +191,20 @@ void aq_end_fences(const struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcont
         }
     }
 }
+
+static bool is_needed(CUcontext context) {
+    const struct aq_fence *fence = newest;
+    while (fence && (fence->event->context != context || (!fence->waiters && aq_has_passed(fence)))) fence = fence->older;
+    return fence;
+}
+
+static bool is_same(CUcontext context, CUcontext ended) { return context == ended; }
+
+void aq_outlast_fences(CUcontext context) {
+    while (is_needed(context)) {
+        pthread_mutex_unlock(&aq_blocks_lock);
+        aq_sleep(AQ_MS);
+        pthread_mutex_lock(&aq_blocks_lock);
+    }
+    for (int device = 0; device < aq_device_count; device++) aq_end_fences(aq_devices[device], is_same, context);
+}

@@ -21,3 +21,5 @@ void aq_drop_fence(struct aq_fence *fence);
 /* For contexts that have ended, and their events with them. Their fences still have to be dropped. */
 void aq_end_fences(const struct aq_gpu *gpu, bool (*has_ended)(CUcontext, CUcontext), CUcontext ended);
 bool aq_has_ended(const struct aq_fence *fence);
+/* For a context that is about to end while its buffers stay. It waits for its fences, and lets go of the lock meanwhile. */
+void aq_outlast_fences(CUcontext context);

@@ -59,6 +59,15 @@ void aq_swap_context_began(struct aq_gpu *gpu, CUcontext context) {
     aq_stock_fences(gpu, context);
 }
 
+void aq_swap_green_context_ends(CUcontext context) {
+    if (!aq_elastic) return;
+    CUstreamCaptureMode mode = aq_relax_capture();
+    pthread_mutex_lock(&aq_blocks_lock);
+    aq_outlast_fences(context);
+    pthread_mutex_unlock(&aq_blocks_lock);
+    aq_restore_capture(mode);
+}
+
 void aq_swap_freeze(void) {
     if (!aq_elastic) return;
     pthread_mutex_lock(&aq_blocks_lock);

@@ -19,6 +19,8 @@ void aq_stop_swapping(void);
 void aq_forget_swapping(void);
 
 void aq_swap_context_began(struct aq_gpu *gpu, CUcontext context);
+/* Just before it does. What was allocated in it belongs to the primary context, and stays. */
+void aq_swap_green_context_ends(CUcontext context);
 /* Between these two our threads leave the driver alone, so that contexts can end. The buffers of those that
  * `has_ended`, which may be NULL, picks are then freed. */
 void aq_swap_freeze(void);

@@ -153,6 +153,21 @@ CUresult cuCtxDestroy_v2(CUcontext context) {
 
 CUresult cuCtxDestroy(CUcontext context) { return cuCtxDestroy_v2(context); }
 
+// Here a green context is one more context with all the card's cores, whatever its resources say.
+CUresult cuGreenCtxCreate(CUgreenCtx *result, UNUSED CUdevResourceDesc resources, CUdevice device, unsigned flags) {
+  REQUIRE(flags == CU_GREEN_CTX_DEFAULT_STREAM, INVALID_VALUE);
+  TRY(cuCtxCreate_v2((CUcontext *)result, 0, device));
+  return cuCtxPopCurrent_v2(NULL);
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext *result, CUgreenCtx green) {
+  REQUIRE(result && green, INVALID_VALUE);
+  *result = (CUcontext)green;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxDestroy(CUgreenCtx green) { return cuCtxDestroy_v2((CUcontext)green); }
+
 CUresult cuCtxAttach(CUcontext *result, unsigned flags) {
   ENTER_CONTEXT();
   REQUIRE(result && !flags, INVALID_VALUE);

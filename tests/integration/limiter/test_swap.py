@@ -385,6 +385,25 @@ def test_a_free_does_not_wait_for_later_ones_because_another_thread_is_in_a_copy
     assert a("len(from_pool(400, other) & early)") == 400
 
 
+def test_frees_in_a_green_context_do_not_outlast_it_and_its_buffers_do(machine):
+    """The simulated driver gives each new green context the handle of the last."""
+    a = Cards(machine, 600).tenant("a", 3 * CONTEXT, 3 * CONTEXT + 128).started()
+    a("primary, pool = cuda.get('cuCtxGetCurrent'), cuda.get('cuDeviceGetMemPool', 0)")
+    a("cuda.call('cuMemPoolSetAttribute', pool, api.RELEASE_THRESHOLD, byref(c_uint64(MIB)))")
+    for _ in range(3):
+        a(
+            "green = cuda.get('cuGreenCtxCreate', 0, 0, 1)\n"
+            "cuda.call('cuCtxSetCurrent', cuda.get('cuCtxFromGreenCtx', green))\n"
+            "stream = cuda.create_stream(); take(4); freed = from_pool(2, stream)\n"
+            "for buffer in freed: cuda.call('cuMemFreeAsync', buffer, stream)\n"
+            "cuda.call('cuMemFreeAsync', *from_pool(1, stream), stream)\n"
+            "cuda.call('cuStreamDestroy_v2', stream); cuda.call('cuCtxSetCurrent', primary)\n"
+            "cuda.call('cuGreenCtxDestroy', green)"
+        )
+        assert a("from_pool(2, 0) == freed")
+    assert a("intact()")
+
+
 def test_a_context_starts_while_a_thread_is_stuck_on_another_gpu(machine_with):
     a = Cards(machine_with("2xT4"), 400).tenant("a", CONTEXT, CONTEXT + 128).started()
     assert a("full = FullStream(); cuda.open_context(1); full.stands()")
