@@ -11,6 +11,7 @@ from aliquot.core.quantities import MIB
 from aliquot.gpu.mps import is_server
 from aliquot.gpu.nvml import NVML, NoDriverError
 from aliquot.limiter import room
+from aliquot.limiter.records import read_usage
 from aliquot.limiter.rules import Rules
 from aliquot.limiter.state import StateDirectory, Tenant
 
@@ -53,14 +54,21 @@ def served_by_mps(gpus: list[GPU]) -> list[GPU]:
     return served
 
 
-def _room_on(nvml: NVML, gpu: GPU, tenants: list[Tenant]) -> room.Room:
+def _room_on(nvml: NVML, gpu: GPU, state: StateDirectory, tenants: list[Tenant]) -> room.Room:
     # The driver's own few MiB belong to no process, and would keep four quarters from fitting.
     processes = nvml.processes(gpu.uuid)
     used = sum(process.memory or 0 for process in processes)
     if (card := nvml.memory(gpu.uuid)) and card.used > used + 64 * MIB:
         used = card.used
     in_servers = sum(process.memory or 0 for process in processes if is_server(process))
-    return room.room_on(gpu, used, tenants, in_servers)
+    # What tenants have taken or swapped in since their records were read must not pass for an outsider's.
+    gained = sum(_gained(state, tenant, gpu.uuid) for tenant in tenants if gpu.uuid in tenant.usage)
+    return room.room_on(gpu, used - gained, tenants, in_servers)
+
+
+def _gained(state: StateDirectory, tenant: Tenant, uuid: str) -> int:
+    now = read_usage(state.record_path(tenant.allocation.tenant, uuid))
+    return max(now.memory - tenant.held_on(uuid), 0) if now else 0
 
 
 def rooms(
@@ -68,7 +76,7 @@ def rooms(
 ) -> list[room.Room]:
     """What is on each of these GPUs now, apart from the tenant that `without` names."""
     tenants = state.tenants_on(gpu.uuid for gpu in gpus)
-    found = (_room_on(nvml, gpu, tenants) for gpu in gpus if not gpu.mig_enabled)
+    found = (_room_on(nvml, gpu, state, tenants) for gpu in gpus if not gpu.mig_enabled)
     others = [tenant for tenant in tenants if tenant.allocation.tenant != without]
     on_host = sum(share.swappable for tenant in others for share in tenant.allocation.shares.values())
     left = rules.swap_space - on_host

@@ -7,6 +7,8 @@ import signal
 import struct
 import sys
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,9 +18,11 @@ from aliquot.core.libraries import LIMITER
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Priority, Share
 from aliquot.gpu.cuda import OUT_OF_MEMORY
-from aliquot.limiter import records
+from aliquot.limiter import records, survey
+from aliquot.limiter.rules import Rules
 from tests.integration.conformance import api
 from tests.integration.limiter.tenants import ALIQUOT, ROOT, SWAP_ACTOR, Actor, eventually
+from tests.unit.limiter.lab import GPUS
 
 CONTEXT = 100
 """In MiB, as all sizes here."""
@@ -256,6 +260,23 @@ def test_borrowers_leave_a_margin_for_what_the_driver_charges_to_nobody(machine)
     for actor in (a, b):
         actor("[take(8) for _ in range(32)]")
     assert cards.size - 2 * MARGIN <= cards.on_card() <= cards.size - MARGIN
+
+
+def test_memory_that_comes_back_while_the_room_is_counted_is_not_taken_for_an_outsiders(machine):
+    cards = Cards(machine, 3 * CONTEXT + 128)
+    Actor(machine, SWAP_ACTOR, machine.node.environment()).started()  # outside any tenant
+    a, b = (cards.tenant(name, CONTEXT, CONTEXT + 128).started() for name in "ab")
+    a("take(128)")
+    b("take(128); buffers.pop().free()")
+    assert cards.on_card(a) == CONTEXT
+
+    def memory(_):
+        assert a("intact()")
+        return SimpleNamespace(used=cards.on_card() * MIB)
+
+    nvml, gpu = SimpleNamespace(processes=lambda _: [], memory=memory), replace(GPUS[0], uuid=cards.uuids[0])
+    (room,) = survey.rooms(nvml, [gpu], cards.state, Rules())
+    assert room.outside == CONTEXT * MIB
 
 
 def test_swaps_go_on_beside_a_higher_priority_that_never_pauses(machine):
