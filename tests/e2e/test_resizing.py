@@ -86,3 +86,5 @@ def test_a_memory_limit_brings_host_memory_and_only_a_resize_changes_it(cluster,
     assert "1900 MiB, a limit of 2600 MiB" in resize(*more_to_swap)
     assert (host_memory(), sizes_seen_by(pods, "elastic")) == ("1056Mi", ["2600"])
     assert granted(cluster.get(PODS, "elastic", pods.namespace))[0][1] == 1900
+    assert "Node didn't have enough" in refusal(resize, pods, "elastic", "--memory-limit=900Gi")
+    assert (host_memory(), sizes_seen_by(pods, "elastic")) == ("1056Mi", ["2600"])

@@ -46,6 +46,13 @@ class SecurityContext(_Part):
     privileged: bool | None = None
 
 
+class ResizePolicy(_Part):
+    """What the kubelet does to a container when one of its resources is resized in place."""
+
+    resource_name: str = ""
+    restart_policy: str = ""
+
+
 class Container(_Part):
     """A container of any kind. An init container whose `restart_policy` is Always is a sidecar."""
 
@@ -53,6 +60,7 @@ class Container(_Part):
     resources: Resources = msgspec.field(default_factory=Resources)
     env: list[Variable] = []
     restart_policy: str | None = None
+    resize_policy: tuple[ResizePolicy, ...] = ()
     security_context: SecurityContext | None = None
 
     @property
@@ -147,9 +155,10 @@ class Spec(_Part):
 
 
 class ContainerStatus(_Part):
-    """Its `resources` are those that the kubelet has put into effect."""
+    """The kubelet has admitted its `allocated_resources`, and has put its `resources` into effect."""
 
     name: str = ""
+    allocated_resources: dict[str, str | int] = {}
     resources: Resources = msgspec.field(default_factory=Resources)
 
 

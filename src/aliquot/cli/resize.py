@@ -12,10 +12,6 @@ from aliquot.core.errors import AliquotError, InputError
 from aliquot.core.quantities import parse_compute
 from aliquot.core.resizing import Change, describe_share
 from aliquot.core.shares import Priority, Share
-from aliquot.limiter import local_resizing, stopping
-from aliquot.limiter.nesting import step_outside
-from aliquot.limiter.state import StateDirectory
-from aliquot.limiter.survey import open_driver
 
 
 @click.command("resize")
@@ -83,6 +79,12 @@ def _size(text: str | None) -> int | None:
 
 
 def _resize_tenant(text: str, change: Change) -> tuple[str, Mapping[str, Share]]:
+    # Each kind of target loads only its own modules, which is most of the time that a resize takes.
+    from aliquot.limiter import local_resizing, stopping
+    from aliquot.limiter.nesting import step_outside
+    from aliquot.limiter.state import StateDirectory
+    from aliquot.limiter.survey import open_driver
+
     step_outside()
     state = StateDirectory()
     with open_driver() as nvml:
@@ -101,7 +103,6 @@ async def _resize_pod(
     kubeconfig: str | None,
     context: str | None,
 ) -> Mapping[str, Share]:
-    # Loaded late, since these take longer to import than resizing a tenant takes.
     from aliquot.api.pods import read_pod
     from aliquot.kube.client import Client
     from aliquot.kube.kinds import PODS

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from aliquot.api.memory_limits import grown
-from aliquot.api.pods import Pod, read_pod
+from aliquot.api.pods import Pod, ResizePolicy, read_pod
 from aliquot.api.requests import Defaults
 from aliquot.api.resizes import REQUEST_ANNOTATION, VERSION, ResizeRequest, open_request, read_outcome
 from aliquot.core.errors import AliquotError, InputError
@@ -18,12 +18,24 @@ from aliquot.core.resizing import Change
 from aliquot.core.shares import Share
 from aliquot.kube.client import Client
 from aliquot.kube.errors import KubeError, NotFound
-from aliquot.kube.kinds import PODS
+from aliquot.kube.kinds import PODS, Object
 from aliquot.scheduler.info import read_pod_info
 from aliquot.scheduler.resizing import host_memory_lacking, wanted_shares
 
 _PATIENCE_SECONDS = 30
 _POLL_SECONDS = 0.05
+
+
+def _kubelets_objection(pod: Object) -> str:
+    """Why it will not give the pod what its spec now asks for, or nothing."""
+    generation = pod["metadata"].get("generation", 0)
+    for condition in pod["status"].get("conditions", ()):
+        if (
+            condition["type"] == "PodResizePending"
+            and condition.get("observedGeneration", generation) >= generation
+        ):
+            return str(condition.get("message") or condition.get("reason"))
+    return ""
 
 
 class PodResize:
@@ -36,6 +48,7 @@ class PodResize:
         self._client, self._pod, self._change = client, pod, change
         self._container = container or next(iter(info.shares), "")
         self._wanted = wanted_shares(pod, info, self._container, change)
+        self._objection = ""
 
     async def run(self) -> dict[str, Share]:
         """Returns the new shares by UUID once they hold."""
@@ -68,9 +81,11 @@ class PodResize:
         def has_memory(pod: Pod) -> bool:
             return not host_memory_lacking(pod, self._container, self._wanted.values())
 
-        if not await self._until(has_memory):
+        await self._until(lambda pod: has_memory(pod) or bool(self._objection))
+        if not has_memory(self._pod):
             raise AliquotError(
-                f"its node has not given it the {format_memory(lacking)} more that swapping takes"
+                f"its node has not given it the {format_memory(lacking)} more that swapping takes "
+                f"({self._objection or 'the kubelet has not answered'}): lower --memory-limit, or book more"
             )
         metadata = self._pod.metadata
         request = ResizeRequest(VERSION, secrets.token_hex(4), metadata.uid, self._container, self._change)
@@ -83,6 +98,11 @@ class PodResize:
         """Kubernetes' own resize, which goes through its quotas and the kubelet's admission."""
         pod = self._pod
         container = next(each for each in pod.all_containers if each.name == self._container)
+        if ResizePolicy("memory", "RestartContainer") in container.resize_policy:
+            raise InputError(
+                f"swapping takes {format_memory(extra)} more host memory, and its resizePolicy would restart "
+                "the container for that: recreate the pod at the new size"
+            )
         resources = grown(msgspec.to_builtins(container.resources), extra)
         key = "containers" if container in pod.spec.containers else "initContainers"
         patch = {"spec": {key: [{"name": container.name, "resources": resources}]}}
@@ -114,7 +134,8 @@ class PodResize:
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_POLL_SECONDS)
-            self._pod = read_pod(await self._client.get(PODS, metadata.name, metadata.namespace))
+            manifest = await self._client.get(PODS, metadata.name, metadata.namespace)
+            self._pod, self._objection = read_pod(manifest), _kubelets_objection(manifest)
             if self._pod.finished or self._pod.metadata.uid != metadata.uid:
                 raise AliquotError("the pod has ended")
         return True

@@ -1,6 +1,7 @@
 """Whether a running pod may have other shares. The checks are those of a new pod. Pure."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -15,9 +16,11 @@ from aliquot.core.quantities import format_memory, up_to_mib
 from aliquot.core.resizing import Change, covering, resized
 from aliquot.core.room import DeviceState, Shortage, shortage
 from aliquot.core.shares import Amount, Share
-from aliquot.scheduler.cache import Cache
 from aliquot.scheduler.info import PodInfo
 from aliquot.scheduler.reasons import Unschedulable
+
+if TYPE_CHECKING:  # the command has no use for it, and would wait for NumPy
+    from aliquot.scheduler.cache import Cache
 
 _KUEUE = "kueue.x-k8s.io/"
 
@@ -44,8 +47,14 @@ def host_memory_lacking(pod: Pod, container: str, wanted: Collection[Share]) -> 
     """By how many bytes the container's memory must grow, so that all of it can be swapped out."""
     note = read_host_memory(pod).get(container)
     statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
-    # The status says what the kubelet has put into effect.
-    in_effect = [each.resources.requests for each in statuses if each.name == container]
+    # Without a limit to raise, it is enough that the kubelet has admitted the request, a second sooner.
+    in_effect = [
+        each.resources.requests
+        if "memory" in each.resources.limits
+        else each.allocated_resources or each.resources.requests
+        for each in statuses
+        if each.name == container
+    ]
     written = [each.resources.requests for each in pod.all_containers if each.name == container]
     requests = next(filter(None, (*in_effect, *written)), {})
     spare = parse_quantity(requests.get("memory", 0)) - note.own if note else 0
@@ -53,7 +62,7 @@ def host_memory_lacking(pod: Pod, container: str, wanted: Collection[Share]) -> 
 
 
 def check_resize(
-    cache: Cache,
+    cache: "Cache",
     pod: Pod,
     info: PodInfo,
     container: str,

@@ -2,6 +2,7 @@
 
 import random
 
+import msgspec
 import pytest
 from msgspec import structs
 
@@ -20,7 +21,7 @@ from aliquot.kube.errors import Forbidden
 from aliquot.scheduler import candidates
 from aliquot.scheduler.info import read_pod_info
 from aliquot.scheduler.resize_client import PodResize
-from aliquot.scheduler.resizing import check_resize, wanted_shares
+from aliquot.scheduler.resizing import check_resize, host_memory_lacking, wanted_shares
 from tests.pods import container, manifest
 from tests.unit.scheduler.test_cache import cache_of, free
 from tests.unit.scheduler.test_memory_limits import admitted
@@ -92,6 +93,35 @@ async def test_a_user_who_may_not_add_host_memory_is_told_of_the_role():
     pod = structs.replace(pod, spec=structs.replace(pod.spec, node_name="n"))
     with pytest.raises(AliquotError, match=r"1000 MiB more host memory.*bind the role aliquot-resize"):
         await PodResize(Refusing(), pod, None, Change(memory=5000 * MIB)).run()
+
+
+async def test_a_container_is_not_restarted_for_more_host_memory():
+    pod = Running(annotations={LIMIT_ANNOTATION: "8000"}).pod
+    written = msgspec.to_builtins(pod)
+    written["spec"]["nodeName"] = "n"
+    written["spec"]["containers"][0]["resizePolicy"] = [
+        {"resourceName": "memory", "restartPolicy": "RestartContainer"}
+    ]
+    with pytest.raises(AliquotError, match=r"1000 MiB more host memory.*resizePolicy would restart"):
+        await PodResize(None, read_pod(written), None, Change(memory=5000 * MIB)).run()
+
+
+@pytest.mark.parametrize(("limits", "lacking"), [({}, 0), ({"memory": "2256Mi"}, 1000)])
+def test_admitted_host_memory_counts_at_once_unless_a_limit_has_to_be_raised(limits, lacking):
+    written = msgspec.to_builtins(Running(annotations={LIMIT_ANNOTATION: "8000"}).pod)
+    in_effect = {"requests": {"memory": "2256Mi"}, "limits": limits}
+    written["status"]["containerStatuses"] = [
+        {"name": "main", "allocatedResources": {"memory": "3256Mi"}, "resources": in_effect}
+    ]
+    wanted = [Share(5000 * MIB, swappable=3000 * MIB)]
+    assert host_memory_lacking(read_pod(written), "main", wanted) == lacking * MIB
+
+
+def test_a_pod_with_a_claim_is_told_why_it_cannot_be_resized():
+    written = manifest(container())
+    written["spec"] |= {"nodeName": "n", "resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}
+    with pytest.raises(AliquotError, match="cannot change what a claim was allocated: recreate the claim"):
+        PodResize(None, read_pod(written), None, Change(memory=MIB))
 
 
 def test_freed_room_is_filled_only_once_the_kubelet_has_been_told():
