@@ -74,10 +74,10 @@ static const char *take_library(const char *list, char *library) {
     return length ? list + length : NULL;
 }
 
-/* Others may come before us, as profilers like to, but not the driver or another limiter. */
+/* Others may come before us, as profilers like to, but not the driver, glibc or another limiter. */
 static bool preloads_us(const struct given *given) {
     char library[strlen(given->preload) + 1];
-    for (const char *list = given->preload; (list = take_library(list, library)) && !aq_is_driver(library);)
+    for (const char *list = given->preload; (list = take_library(list, library)) && !aq_is_driver(library) && !aq_names_glibc(library);)
         if (aq_file_is(library, LIMITER))
             return strncmp(library, given->folder, given->folder_length) == 0 &&
                    strcmp(library + given->folder_length, "/" LIMITER) == 0;

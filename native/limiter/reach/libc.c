@@ -1,6 +1,7 @@
 #include "libc.h"
 
 #include <pthread.h>
+#include <string.h>
 
 #define NAME(name) #name,
 #define OURS(name) (void *)name,
@@ -45,6 +46,16 @@ bool aq_redirect_libc(void *last_dlsym) {
     }
     __atomic_store_n(&done, true, __ATOMIC_RELEASE);
     return true;
+}
+
+void *aq_libc_hook_in_place_of(const char *name, const void *function) {
+    for (enum aq_libc_hook hook = 0; hook < AQ_LIBC_HOOK_COUNT; hook++)
+        if (function == aq_libc_function(hook, true) && strcmp(name, names[hook]) == 0) return ours[hook];
+    return NULL;
+}
+
+bool aq_names_glibc(const char *path) {
+    return aq_file_is(path, "libc.so") || aq_file_is(path, "libdl.so") || aq_file_is(path, "libc-2.") || aq_file_is(path, "libdl-2.");
 }
 
 static void *do_nothing(void *unused) { return unused; }

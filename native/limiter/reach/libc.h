@@ -27,6 +27,11 @@ void *aq_libc_function(enum aq_libc_hook hook, bool of_glibc);
  * call no other library's. False if the system forbids it. */
 bool aq_redirect_libc(void *last_dlsym);
 
+/* Our hook if `function` is glibc's `name`, or else NULL. */
+void *aq_libc_hook_in_place_of(const char *name, const void *function);
+/* Whether the path is that of a part of glibc which has functions that we stand in front of. */
+bool aq_names_glibc(const char *path);
+
 /* False for an instance of the limiter in a namespace of dlmopen. */
 bool aq_in_base_namespace(void);
 

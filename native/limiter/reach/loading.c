@@ -1,5 +1,6 @@
 /* Ways of loading a library that would pass by a preloaded one. */
 #include <errno.h>
+#include <sys/auxv.h>
 
 #include "folder.h"
 #include "libc.h"
@@ -15,7 +16,7 @@ static __attribute__((noinline)) int prepare_to_load(const char *name, int flags
     if (flags & RTLD_DEEPBIND) {
         if (!(flags & RTLD_NOLOAD)) aq_load_needed_drivers(name);
         if (!aq_redirect_lookups()) flags &= ~RTLD_DEEPBIND; /* the share comes first */
-    } else if (aq_file_is(name, "libc.so") || aq_file_is(name, "libdl.so")) {
+    } else if (aq_names_glibc(name)) {
         aq_redirect_lookups(); /* for foreign-function interfaces, which call libc through a handle */
     }
     errno = error;
@@ -109,13 +110,22 @@ AQ_EXPORTED AQ_EARLY int dl_iterate_phdr(visitor callback, void *argument) {
     AQ_TAIL_CALL return AQ_NEXT(dl_iterate_phdr)(callback, argument);
 }
 
-/* In a pod, LD_PRELOAD comes before us, and some images name the driver there. */
+static bool has_what_we_hook(const struct link_map *library) {
+    return aq_is_driver(library->l_name) || aq_names_glibc(library->l_name);
+}
+
+static void *hook_in_place_of(const char *name, const void *function) {
+    return aq_hook_in_place_of(name, function) ?: aq_libc_hook_in_place_of(name, function);
+}
+
+/* In a pod, LD_PRELOAD comes before us, and some images name the driver or glibc there. */
 __attribute__((constructor)) static void start(void) {
     started = true;
     const struct link_map *library = aq_own_library();
-    while (library && !aq_is_driver(library->l_name)) library = library->l_prev;
-    if (!library || !aq_redirect_lookups()) return;
+    /* The loader comes before us only if we were opened like any other library, and may be closed again. */
+    while (library && !has_what_we_hook(library) && library->l_addr != getauxval(AT_BASE)) library = library->l_prev;
+    if (!library || !has_what_we_hook(library) || !aq_redirect_lookups()) return;
     while (library->l_prev) library = library->l_prev;
     for (; library; library = library->l_next)
-        if (!aq_is_driver(library->l_name)) aq_rebind(library, aq_hook_in_place_of);
+        if (!has_what_we_hook(library)) aq_rebind(library, hook_in_place_of);
 }

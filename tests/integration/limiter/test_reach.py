@@ -129,6 +129,14 @@ def test_a_driver_that_is_preloaded_before_the_limiter_as_in_a_pod(machine, buil
     assert machine.node.run([built("greedy.c", *LINKED, *flags)], env=variables).stdout == "held\n"
 
 
+@pytest.mark.parametrize("flags", [(), ("-Wl,-z,now",), ("-fno-plt",)], ids=["lazy", "now", "no PLT"])
+def test_glibc_that_is_preloaded_before_the_limiter_as_in_a_pod(machine, built, flags):
+    variables = {"LD_PRELOAD": f"libdl.so.2:libc.so.6:{LIMITER}", "CUDA_DEVICE_MEMORY_LIMIT": "1g"}
+    assert machine.node.run([built("greedy.c", *flags)], env=variables).stdout == "held\n"
+    deeply = [built("loader.c", *flags), "deep", built("greedy.c", *PLUGIN, *LINKED)]
+    assert machine.node.run(deeply, env=variables).stdout == "held\n"
+
+
 WAYS = "execve execv execvp execvpe execl execle execlp fexecve execveat posix_spawn posix_spawnp"
 
 
@@ -163,9 +171,10 @@ def test_a_shell_command_stays_the_same_text(machine, tenant, built):
         ("", []),
         ("libm.so.6 libdl.so.2", ["libm.so.6", "libdl.so.2"]),
         ("libcuda.so.1:$LD_PRELOAD", ["libcuda.so.1"]),
+        ("libc.so.6:$LD_PRELOAD", ["libc.so.6"]),
         (f"{LIMITER}:libm.so.6", ["libm.so.6"]),
     ],
-    ids=["nothing", "libraries", "the driver", "the limiter by hand"],
+    ids=["nothing", "libraries", "the driver", "glibc", "the limiter by hand"],
 )
 def test_a_script_that_sets_its_own_preload_keeps_both(tenant, built, preload, kept):
     script = f'export LD_PRELOAD="{preload}"; printenv LD_PRELOAD; exec "$0"'
