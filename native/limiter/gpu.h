@@ -37,6 +37,7 @@ struct aq_room_memo {
     size_t mark_count;
     struct aq_mark marks[AQ_MAX_MARKS];
     int64_t capacity, outside, measured_at;
+    bool any_absent; /* a neighbour's record charges memory that a checkpoint has taken off the card */
     _Atomic int64_t withheld; /* AQ_NO_LIMIT less the last allowance */
 };
 

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "folder.h"
+#include "memory/absences.h"
 #include "memory/measure.h"
 #include "table.h"
 #include "tenant.h"
@@ -28,7 +29,8 @@ struct census {
     struct aq_survey *survey;   /* where to list those, if anywhere */
     int64_t on_card; /* what NVML should show for them and for us */
     int64_t outside; /* the most that one who waits for room has measured beyond that */
-    bool moving;
+    bool moving, calls_roll;
+    int64_t absent; /* with `calls_roll`, the part of `beyond` and `on_card` that a checkpoint has taken off the card */
     uint64_t listing;
     size_t counted_count;
     uint64_t counted[AQ_MAX_MARKS]; /* the tenants of `aliquot run` among them, and we if we are one */
@@ -70,7 +72,7 @@ static void pass_over_mark(const char *tenant, struct census *census) {
         census->counted[census->counted_count++] = strtoull(tenant + strlen(AQ_RUN_PREFIX), NULL, 16);
 }
 
-static void count_tenant(const struct aq_gpu *gpu, const char *tenant, int fd, struct census *census) {
+static void count_tenant(struct aq_gpu *gpu, const char *tenant, int fd, struct census *census) {
     struct aq_holding holding;
     bool of_run = starts_with(tenant, AQ_RUN_PREFIX);
     if (of_run && !aq_record_in_use(fd)) {
@@ -83,6 +85,7 @@ static void count_tenant(const struct aq_gpu *gpu, const char *tenant, int fd, s
     census->booked = aq_min(census->booked + booked, AQ_NO_LIMIT);
     census->beyond = aq_min(census->beyond + aq_max(holding.held - booked, 0), AQ_NO_LIMIT);
     if (holding.borrower.booked) count_borrower(tenant, &holding, booked, census);
+    if (census->calls_roll && !booked && holding.held) census->absent += aq_min(aq_held_by_absent(gpu, fd), holding.held);
     pass_over_mark(tenant, census);
 }
 
@@ -98,8 +101,8 @@ static int64_t own_on_card(struct aq_gpu *gpu, bool borrows) {
     return aq_max(bytes, 0);
 }
 
-static void take_census(struct aq_gpu *gpu, struct aq_survey *survey, struct census *census) {
-    *census = (struct census){.listing = 1, .on_card = own_on_card(gpu, survey), .survey = survey};
+static void take_census(struct aq_gpu *gpu, struct aq_survey *survey, bool calls_roll, struct census *census) {
+    *census = (struct census){.listing = 1, .on_card = own_on_card(gpu, survey), .survey = survey, .calls_roll = calls_roll};
     if (survey) survey->card.count = 1;
     pass_over_mark(aq_grant()->tenant, census);
     DIR *listing = opendir(gpu->directory);
@@ -146,8 +149,11 @@ static void measure_outside(struct aq_gpu *gpu, struct census *census) {
     int64_t before = census->on_card, used;
     size_t total;
     if (aq_measure_card(gpu->uuid, &memo->capacity, &used)) {
-        take_census(gpu, census->survey, census);
-        memo->outside = aq_max(used - aq_max(before, census->on_card), 0);
+        /* Records that show more than the card holds are the sign of a checkpoint. Memory that is wrongly taken
+         * to have left still counts, as outside. */
+        take_census(gpu, census->survey, !census->survey && gpu->file.slot && before > used + MARGIN, census);
+        memo->outside = aq_max(used - aq_max(before, census->on_card) + census->absent, 0);
+        memo->any_absent = census->absent;
     } else if (!memo->capacity && gpu->gate && aq_cuda.cuDeviceTotalMem_v2(&total, gpu->device) == CUDA_SUCCESS) {
         memo->capacity = (int64_t)total;
     }
@@ -163,7 +169,7 @@ static bool is_taking(struct aq_gpu *gpu) {
 
 /* With the memo's lock. Gives what the others have booked. */
 static int64_t look(struct aq_gpu *gpu, struct aq_survey *survey, int64_t interval, struct census *census) {
-    take_census(gpu, survey, census);
+    take_census(gpu, survey, false, census);
     int64_t booked = census->booked + booked_by_marks(gpu, census);
     if (!booked || aq_now() - gpu->room.measured_at <= interval) return booked;
     /* Pieces on their way are in the ledgers and not on the card, so a reading would come out too low. */
@@ -178,10 +184,11 @@ struct aq_room aq_look_for_room(struct aq_gpu *gpu) {
     struct census census;
     aq_keep_listed(gpu);
     pthread_mutex_lock(&memo->lock);
-    int64_t booked = look(gpu, NULL, OUTSIDE_INTERVAL, &census);
+    int64_t booked = look(gpu, NULL, memo->any_absent ? -1 : OUTSIDE_INTERVAL, &census);
     if (booked && memo->capacity) {
         room.unbooked = aq_max(memo->capacity - booked - census.headroom, 0);
-        room.allowance = aq_max(room.unbooked - census.beyond + aq_min(census.borrowed, census.headroom) - memo->outside, 0);
+        int64_t taken = census.beyond - census.absent - aq_min(census.borrowed, census.headroom) + memo->outside;
+        room.allowance = aq_max(room.unbooked - taken, 0);
     }
     memo->withheld = AQ_NO_LIMIT - room.allowance;
     pthread_mutex_unlock(&memo->lock);
@@ -212,7 +219,7 @@ void aq_survey_card(struct aq_gpu *gpu, bool short_of_room, struct aq_survey *su
 
 bool aq_others_borrow(struct aq_gpu *gpu) {
     struct census census;
-    take_census(gpu, NULL, &census);
+    take_census(gpu, NULL, false, &census);
     return census.borrowed;
 }
 

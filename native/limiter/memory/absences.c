@@ -76,3 +76,20 @@ void aq_follow_absences(struct aq_gpu *gpu) {
     free(sightings);
     free(before);
 }
+
+int64_t aq_held_by_absent(struct aq_gpu *gpu, int record_fd) {
+    struct aq_slot slots[AQ_MEMBERS];
+    struct aq_sighting sightings[AQ_MEMBERS] = {0};
+    if (pread(record_fd, slots, sizeof slots, offsetof(struct aq_record, slots)) != sizeof slots) return 0;
+    uint64_t here = own_namespace();
+    for (int index = 0; index < AQ_MEMBERS; index++) sightings[index].pid = slots[index].pid;
+    if (!aq_look_for_processes(gpu, sightings, AQ_MEMBERS)) return 0;
+    int64_t bytes = 0;
+    for (int index = 0; index < AQ_MEMBERS; index++) {
+        const struct aq_slot *slot = &slots[index];
+        if (sightings[index].listed || !slot->settled || slot->pid_namespace != here) continue;
+        int64_t held = aq_clamp(slot->held, 0, AQ_NO_LIMIT);
+        if (aq_locked_by_another(record_fd, AQ_FIRST_SLOT_LOCK + index, 1)) bytes += held - aq_clamp(slot->managed, 0, held);
+    }
+    return bytes;
+}

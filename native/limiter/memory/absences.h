@@ -23,3 +23,6 @@ int64_t aq_mark_back(struct aq_slot *slot, int64_t state);
 bool aq_any_away(const struct aq_record *record);
 /* Finds checkpoints and restores that were made from outside the tenant, by whom NVML lists. It leaves CUDA alone. */
 void aq_follow_absences(struct aq_gpu *gpu);
+/* What a neighbour's record says is on the card, for living processes that NVML no longer lists. A process that is
+ * alone in its tenant has nobody to credit it. */
+int64_t aq_held_by_absent(struct aq_gpu *gpu, int record_fd);

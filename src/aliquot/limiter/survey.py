@@ -10,7 +10,7 @@ from aliquot.core.gpus import GPU
 from aliquot.core.quantities import MIB
 from aliquot.gpu.mps import is_server
 from aliquot.gpu.nvml import NVML, NoDriverError
-from aliquot.limiter import room
+from aliquot.limiter import absences, room
 from aliquot.limiter.records import read_usage
 from aliquot.limiter.rules import Rules
 from aliquot.limiter.state import StateDirectory, Tenant
@@ -63,7 +63,8 @@ def _room_on(nvml: NVML, gpu: GPU, state: StateDirectory, tenants: list[Tenant])
     in_servers = sum(process.memory or 0 for process in processes if is_server(process))
     # What tenants have taken or swapped in since their records were read must not pass for an outsider's.
     gained = sum(_gained(state, tenant, gpu.uuid) for tenant in tenants if gpu.uuid in tenant.usage)
-    return room.room_on(gpu, used - gained, tenants, in_servers)
+    on_card = (absences.tenant_on_card(tenant, gpu.uuid, processes) for tenant in tenants)
+    return room.room_on(gpu, used - gained, on_card, in_servers)
 
 
 def _gained(state: StateDirectory, tenant: Tenant, uuid: str) -> int:

@@ -5,12 +5,13 @@ is. What the card did beyond that goes to those whom nothing timed, in the propo
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aliquot.core.allocations import Allocation
 from aliquot.core.gpus import GPU, GPUProcess
 from aliquot.core.samples import Sample
 from aliquot.core.shares import Share
+from aliquot.limiter.absences import usage_on_card
 from aliquot.limiter.records import Swapping, Usage
 from aliquot.monitor.overlap import mark_gainers
 from aliquot.monitor.snapshot import Container, GPUUse, Limits, Stranger, SwapUse, TenantUse
@@ -77,6 +78,13 @@ def _credit_mps_clients(parts: list[float | None], clients: Sequence[int], serve
         # Clients of an earlier release are never timed.
         for place in clients:
             parts[place] = None
+
+
+def _on_card(tenancy: Tenancy, sample: Sample) -> Tenancy:
+    """Without the memory of its checkpointed processes."""
+    if not (tenancy.usage and sample.memory) or len(tenancy.usage.processes) <= len(tenancy.pids):
+        return tenancy
+    return replace(tenancy, usage=usage_on_card(tenancy.usage, sample.processes))
 
 
 def _memory_of(tenancy: Tenancy, processes: Iterable[GPUProcess]) -> int:
@@ -187,7 +195,7 @@ class Attribution:
         use = GPUUse(
             gpu=gpu, problem=sample.problem, memory=sample.memory, busy=sample.busy, sensors=sample.sensors
         )
-        use.tenants = list(map(_tenant_use, tenancies, owned, parts))
+        use.tenants = list(map(_tenant_use, (_on_card(each, sample) for each in tenancies), owned, parts))
         mark_gainers(use, [each.usage for each in tenancies])
         use.strangers = [
             Stranger(pid=process.pid, name=name, memory=process.memory, owner_unknown=True)

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from aliquot.core.errors import AliquotError
 from aliquot.core.gpus import GPU
-from aliquot.gpu.nvml import NVML
-from aliquot.limiter import admission, named_shares, rules, survey
+from aliquot.gpu.nvml import NVML, NVMLError
+from aliquot.limiter import absences, admission, named_shares, rules, survey
 from aliquot.limiter.details import as_text, read_details
 from aliquot.limiter.line import Line, Waiter
 from aliquot.limiter.members import Census, command_of
@@ -78,7 +79,12 @@ def _waiting(waiter: Waiter) -> ListedWaiter:
 
 def take_listing(nvml: NVML, state: StateDirectory) -> Listing:
     gpus, census = {gpu.uuid: gpu for gpu in nvml.gpus()}, Census()
-    tenants = [describe_tenant(tenant, state, gpus, census) for tenant in state.tenants_on(gpus)]
+    found = state.tenants_on(gpus)
+    for uuid in gpus:
+        with suppress(NVMLError):
+            listed = nvml.processes(uuid)
+            found = [absences.tenant_on_card(tenant, uuid, listed) for tenant in found]
+    tenants = [describe_tenant(tenant, state, gpus, census) for tenant in found]
     try:
         in_force = rules.load()
         pool, waiters = in_force.pool(list(gpus.values())), admission.waiting(nvml, state)
