@@ -64,6 +64,8 @@ static int count_sharers(struct aq_gate *gate, const struct aq_claim *self, int6
     int all = 1, heavy = 1;
     for (const struct aq_claim *other = snapshot->claims; other < snapshot->claims + snapshot->count; other++) {
         bool beside = other->leases[AQ_OVERRUNNING] || (other->leases[AQ_RUNNING] && other->priority == self->priority);
+        /* An equal that has stopped for our floor takes no slices. */
+        if (other->parked && !other->leases[AQ_OVERRUNNING] && aq_is_on_floor(self)) continue;
         all += beside;
         heavy += beside && !other->light;
     }
@@ -165,7 +167,7 @@ enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *
     int blocker = aq_whom_to_wait_for(&self, snapshot->claims, snapshot->count);
     if (blocker >= 0) {
         *watch = snapshot->watches[blocker];
-        *patience = aq_min(aq_patience_with(&snapshot->claims[blocker], now), AQ_LEASE / 3);
+        *patience = aq_min(aq_patience_with(&self, &snapshot->claims[blocker], now), AQ_LEASE / 3);
         aq_readmit_all(gate);
         return snapshot->claims[blocker].priority == self.priority ? AQ_BEHIND_EQUAL : AQ_BEHIND_OTHER;
     }

@@ -14,6 +14,13 @@ static int64_t longest_nap(const struct aq_record_head *head, const struct aq_sn
     return AQ_KEEPER_LATE;
 }
 
+/* Only below a higher priority does work have doors. Any other that said it was parked would run on, into a floor. */
+static bool has_higher(const struct aq_claim *self, const struct aq_snapshot *snapshot) {
+    for (size_t index = 0; index < snapshot->count; index++)
+        if (snapshot->claims[index].priority > self->priority) return true;
+    return false;
+}
+
 static void *mind_door(void *argument) {
     struct aq_door *door = argument;
     struct aq_snapshot snapshot;
@@ -24,10 +31,10 @@ static void *mind_door(void *argument) {
         if (aq_door_awaits_turn(door) && now > door->keeper_due_at + AQ_KEEPER_LATE) aq_door_begin_turn(door);
         aq_snapshot_neighbours(door->neighbours, door->gpu->priority + 1, now, &snapshot);
         struct aq_claim self = aq_own_claim(door->gpu, door->id, &snapshot, now);
-        int blocker = aq_whom_to_yield_to(&self, snapshot.claims, snapshot.count);
+        int blocker = has_higher(&self, &snapshot) ? aq_whom_to_yield_to(&self, snapshot.claims, snapshot.count) : -1;
         aq_door_set_shut(door, head, blocker >= 0, now);
         if (blocker >= 0) {
-            aq_wait_for_change(&snapshot.watches[blocker], 1, aq_patience_with(&snapshot.claims[blocker], now));
+            aq_wait_for_change(&snapshot.watches[blocker], 1, aq_patience_with(&self, &snapshot.claims[blocker], now));
         } else {
             size_t watched = (size_t)aq_min((int64_t)snapshot.count, AQ_MAX_WATCHES);
             aq_wait_for_change(snapshot.watches, watched, longest_nap(head, &snapshot, now));

@@ -105,7 +105,9 @@ static double weight(const struct aq_claim *whose, const struct aq_claim *self, 
     if (whose->percent) return whose->percent;
     int booked = self->percent, without_percent = !self->percent;
     for (const struct aq_claim *other = others; other < others + count; other++) {
-        if (!is_rival(self, other) && !other->leases[AQ_OVERRUNNING] && other != whose) continue;
+        /* A lower priority's floor comes out of the time that nobody has booked. */
+        bool takes_floor = other->priority < self->priority && aq_is_on_floor(other);
+        if (!is_rival(self, other) && !other->leases[AQ_OVERRUNNING] && other != whose && !takes_floor) continue;
         booked += other->percent;
         without_percent += !other->percent;
     }
@@ -138,9 +140,11 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
     return aq_lead(self->virtual_time, next->virtual_time) > quantum ? first_waiting : -1;
 }
 
-int64_t aq_patience_with(const struct aq_claim *blocker, int64_t now) {
+int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blocker, int64_t now) {
     /* Arrears are worked off without a word. */
     if (aq_is_on_floor(blocker)) return 2 * AQ_DOORMAN_NAP;
+    /* Ours grow without one too, and the tenant that makes way for them need not be the one that we watch. */
+    if (aq_is_on_floor(self)) return AQ_KEEPER_NAP;
     /* A waiting party's turn may be taken, and ended, by members other than the one that we watch. */
     if (blocker->party && !blocker->leases[AQ_RUNNING]) return AQ_KEEPER_NAP;
     return aq_max(blocker->leases[AQ_RUNNING], blocker->leases[AQ_WAITING]) - now + 1;

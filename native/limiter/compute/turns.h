@@ -59,7 +59,7 @@ int aq_whom_to_yield_to(const struct aq_claim *self, const struct aq_claim *othe
 /* The index of the neighbour to wait for, or -1 to go ahead. */
 int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* For how long a neighbour that we wait for can be trusted to announce any change. */
-int64_t aq_patience_with(const struct aq_claim *blocker, int64_t now);
+int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blocker, int64_t now);
 /* Whether it is brief, and so is every equal that has had work of late. */
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);
 /* The percent of the GPU that is due to a light tenant; 0 while no equal wants it. */

@@ -49,10 +49,10 @@ def await_queue_from_before(actor):
     eventually(lambda: read_usage(record).gpu_seconds > 0.05, seconds=40)
 
 
-def divide_as(machine, actors, parts):
+def divide_as(machine, actors, parts, within=4):
     time.sleep(0.5)  # for costs to be learned
     used = machine.usual_percent(*actors)
-    assert [100 * own / sum(used) for own in used] == pytest.approx(parts, abs=4)
+    assert [100 * own / sum(used) for own in used] == pytest.approx(parts, abs=within)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,27 @@ def test_a_booked_percent_is_a_floor_under_a_busy_higher_priority(machine, flags
     divide_as(machine, [low, high], [30, 70])
 
 
-def test_so_it_is_for_work_that_comes_to_the_door_late(machine):
+def test_a_floor_holds_under_several_high_tenants(machine):
+    actors = busy(machine, "--compute 50 --burst", "--priority high", "--priority high")
+    time.sleep(2.5)
+    divide_as(machine, actors, [50, 25, 25], within=8)
+
+
+def test_a_floor_takes_no_more_beside_an_equal_that_stands_at_the_door(machine):
+    booked, equal, high = neighbours(machine, "--compute 50 --burst", "", "--priority high")
+    equal(
+        "flag, address = new_flag()\n"
+        "for _ in range(30): cuda.launch(spin, 5 * MS); cuda.synchronize()\n"
+        "cuda.call('cuStreamWaitValue32_v2', 0, address, 1, 0); cuda.launch(spin, 5 * MS)"
+    )
+    high("keep_busy()")
+    booked("keep_busy()")
+    equal("time.sleep(0.5); flag.value = 1")
+    time.sleep(2)
+    divide_as(machine, [booked, high], [50, 50], within=15)
+
+
+def test_a_floor_holds_for_work_that_comes_to_the_door_late(machine):
     low, high = neighbours(machine, "--compute 30 --burst", "--priority high")
     low(
         "flag, address = new_flag()\n"

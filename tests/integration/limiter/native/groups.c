@@ -194,10 +194,10 @@ static void a_damaged_record_keeps_nobody_apart(void) {
 
 static void a_member_that_sleeps_through_its_turn_does_not_idle_the_gpu(void) {
     struct aq_claim party = {.party = 1, .leases[AQ_WAITING] = START + AQ_LEASE};
-    CHECK(aq_patience_with(&party, START) <= AQ_KEEPER_NAP);
+    CHECK(aq_patience_with(&(struct aq_claim){0}, &party, START) <= AQ_KEEPER_NAP);
     /* One that runs announces the end of its work. */
     party.leases[AQ_RUNNING] = START + AQ_LEASE;
-    CHECK(aq_patience_with(&party, START) >= AQ_LEASE);
+    CHECK(aq_patience_with(&(struct aq_claim){0}, &party, START) >= AQ_LEASE);
 }
 
 int main(void) {

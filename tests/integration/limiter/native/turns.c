@@ -153,6 +153,17 @@ static void floors(void) {
     PLAY(40, {.priority = AQ_PRIORITY_HIGH}, {.percent = 60}, {.percent = 40});
     CHECK(has_its_floor(1) && has_its_floor(2) && tenants[0].used > 2500 * AQ_MS);
 
+    /* A floor comes out of the time that nobody has booked, and not out of a higher tenant's percent. */
+    PLAY(40, {.priority = AQ_PRIORITY_HIGH, .percent = 50}, {.priority = AQ_PRIORITY_HIGH}, {.percent = 40});
+    CHECK(percent_of(0) >= 50 && percent_of(1) >= 10 && has_its_floor(2));
+
+    /* One that waits for its floor looks again soon, whomever it watches. */
+    struct aq_claim high = {.priority = AQ_PRIORITY_HIGH, .leases[AQ_WAITING] = now + AQ_LEASE};
+    struct aq_claim owed = {.priority = AQ_PRIORITY_NORMAL, .percent = 30};
+    CHECK(aq_patience_with(&owed, &high, now) >= AQ_LEASE);
+    owed.arrears = AQ_ARREARS_BEFORE_HIGH;
+    CHECK(aq_patience_with(&owed, &high, now) <= AQ_KEEPER_NAP);
+
     /* Requests that leave enough between them are never cut into, even where others want that time too. */
     PLAY(40, {.priority = AQ_PRIORITY_HIGH, .on = 1500 * AQ_MS, .off = 800 * AQ_MS}, {.percent = 30});
     CHECK(tenants[0].longest_wait == 0 && percent_of(1) > 30);
