@@ -45,6 +45,8 @@ def shortfalls(outlook: Outlook) -> dict[str, int]:
     found: dict[str, int] = {}
     for card in outlook.rooms:
         uuid, booked = card.gpu.uuid, _as_booked(card)
+        if booked.device == card.device:
+            continue
         for wish in (each for each in wishes if booked.fits(each) and not card.fits(each)):
             device = card.device_for(wish)
             short = max(device.memory_needed_for(wish.shares[uuid].amount) - device.free_memory, 1)
