@@ -19,6 +19,8 @@ from aliquot.limiter.grant_files import NO_SWAP_UNDER_MPS
 from aliquot.limiter.state import Tenant
 
 _MOST_SETS_COMPARED = 20_000
+_OVERLOOKED = 32 * MIB
+"""An idle display server holds a few MiB of every card, for which a job of 100% would wait for ever."""
 
 
 class NoRoomError(AliquotError):
@@ -172,8 +174,8 @@ def refuse_impossible(wish: Wish, gpus: Iterable[GPU]) -> None:
 
 def room_on(gpu: GPU, used_on_card: int, tenants: Iterable[Tenant], in_servers: int = 0) -> Room:
     here = tuple(tenant for tenant in tenants if gpu.uuid in tenant.allocation.shares)
-    accounted = sum(tenant.held_on(gpu.uuid) for tenant in here)
-    return Room(gpu, here, max(used_on_card - accounted, 0), in_servers)
+    outside = used_on_card - sum(tenant.held_on(gpu.uuid) for tenant in here)
+    return Room(gpu, here, outside if outside > _OVERLOOKED else 0, in_servers)
 
 
 def find_gpu(gpus: Sequence[GPU], wanted: str) -> GPU:

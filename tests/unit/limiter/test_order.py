@@ -7,11 +7,11 @@ import pytest
 
 from aliquot.core.allocations import Allocation
 from aliquot.core.gpus import Link, PCIPath
-from aliquot.core.quantities import GIB
+from aliquot.core.quantities import GIB, MIB
 from aliquot.core.shares import Share
 from aliquot.limiter import order, room
 from aliquot.limiter.line import Waiter
-from aliquot.limiter.room import Room
+from aliquot.limiter.room import Room, room_on
 from aliquot.limiter.rules import Ceiling, Rules
 from aliquot.limiter.state import Tenant
 from tests.unit.limiter.lab import ANN, BOB, CAT, GPUS, NOW, plan, rooms, tenant, waiter
@@ -110,6 +110,12 @@ def test_a_job_on_several_gpus_keeps_a_free_one_and_leaves_the_rest_open():
 def test_no_room_is_kept_where_a_program_outside_is_in_the_way():
     waiters = [waiter("whole", ANN, 16, waited=60), waiter("small", BOB, 4)]
     assert list(order.plan(waiters, [Room(GPUS[0], outside=GIB)], Rules(), dict, NOW).starts) == ["small"]
+
+
+@pytest.mark.parametrize(("mib", "starts"), [(4, True), (32, True), (33, False)])
+def test_an_idle_display_server_does_not_keep_out_a_job_for_a_whole_gpu(mib, starts):
+    card = room_on(GPUS[0], mib * MIB, [])
+    assert bool(order.plan([waiter("whole", ANN, 16)], [card], Rules(), dict, NOW).starts) == starts
 
 
 def test_a_job_over_its_owners_ceiling_waits_and_keeps_no_room():
