@@ -43,6 +43,7 @@ static bool is_moving(const struct aq_claim *claim) { return claim->leases[AQ_RU
 void aq_read_tail(struct aq_claim *claim, const struct aq_claim_tail *tail, int64_t now) {
     int64_t served_until = tail->floor_served_until;
     claim->brief = tail->brief == 1;
+    if (claim->percent) claim->percent = (int)aq_clamp(tail->percent_in_turn, claim->percent, 100);
     claim->served_until = served_until;
     claim->knows_floors = served_until > 0;
     if (!claim->knows_floors || !claim->percent || !aq_contends(claim)) return;

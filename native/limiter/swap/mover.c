@@ -349,6 +349,8 @@ static int64_t look_and_act(void) {
     bool crediting = false;
     EACH(card) {
         if (card->used) prepare_host_memory(card);
+        card->gpu->file.record->tail.percent_in_turn =
+            (uint8_t)(card->survey.card.count ? aq_percent_in_turn(&card->survey.card, 0, published_at) : 0);
         if (state == AQ_OPEN) pay_out_credit(card, view.now);
         crediting |= card->credit && card->gpu->file.record->cap;
     }

@@ -83,6 +83,14 @@ bool aq_is_in_turn(const struct aq_card *card, size_t index, int64_t now) {
     return !one->on_host && aq_borrowed(one) && now < one->whole_since + aq_turn_length(card, index, now);
 }
 
+int aq_percent_in_turn(const struct aq_card *card, size_t index, int64_t now) {
+    const struct aq_borrower *holder = &card->all[index];
+    if (!holder->percent || holder->on_host || !aq_borrowed(holder)) return 0;
+    int here = holder->percent, away = 0;
+    EACH(one, card) if (one != holder && contends(one, now)) *(one->on_host ? &away : &here) += one->percent;
+    return away ? (int)aq_min(holder->percent * (here + away) / here, 100) : 0;
+}
+
 /* A tenant that grows during its turn goes first. */
 static int64_t place_in_line(const struct aq_card *card, size_t index, int64_t now) {
     const struct aq_borrower *one = &card->all[index];

@@ -51,6 +51,9 @@ bool aq_is_overdrawn(const struct aq_card *card);
 /* How long a busy tenant keeps the card while others wait. */
 int64_t aq_turn_length(const struct aq_card *card, size_t index, int64_t now);
 bool aq_is_in_turn(const struct aq_card *card, size_t index, int64_t now);
+/* A tenant works for only part of a round, so in its turn it also has the percents of those who wait on the host.
+ * Those who are on the card divide them. 0 if that changes nothing. */
+int aq_percent_in_turn(const struct aq_card *card, size_t index, int64_t now);
 
 /* How things stand once a tenant has given room. */
 struct aq_departure {

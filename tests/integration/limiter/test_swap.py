@@ -290,6 +290,23 @@ def test_swaps_go_on_beside_a_higher_priority_that_never_pauses(machine):
     assert [cards.swapping(name).bytes_in for name in "ab"] == [70 * MIB] * 2
 
 
+def test_in_its_turn_a_tenant_also_has_the_percent_of_one_that_waits_on_the_host(machine):
+    cards = Cards(machine, 2 * CONTEXT + 32)
+    a = cards.tenant("a", CONTEXT, CONTEXT + 32, compute=20).started()
+    b = cards.tenant("b", CONTEXT, CONTEXT + 32, compute=35).started()
+    for actor in (a, b):
+        actor("take(32); keep_busy()")
+
+    def in_turn(name):
+        return cards.state.record_path(name, cards.uuids[0]).read_bytes()[153]
+
+    eventually(lambda: (in_turn("a"), in_turn("b")) == (55, 0))
+    eventually(lambda: (in_turn("a"), in_turn("b")) == (0, 55))
+    assert cards.usage("b").share.compute == 35
+    a.kill()
+    eventually(lambda: not in_turn("b"))
+
+
 def test_shareable_memory_that_could_never_be_shared_gives_only_what_is_needed(machine):
     cards = Cards(machine, 2 * CONTEXT + 256)
     a, b = (cards.tenant(name, CONTEXT, CONTEXT + 256).started() for name in "ab")

@@ -124,6 +124,19 @@ static void no_busy_tenant_starves(void) {
     }
 }
 
+static void those_on_the_card_divide_the_percents_of_those_who_wait(void) {
+    begin(0);
+    struct aq_borrower *holder = add(NORMAL, GIB, 0), *other = add(NORMAL, GIB, 0), *waiter = add_waiter(NORMAL, GIB, NOW - 1);
+    add(NORMAL, 0, GIB)->percent = 5; /* it has no work */
+    holder->percent = 10, other->percent = 30, waiter->percent = 20;
+    holder->busy_until = NOW + 1;
+    CHECK(aq_percent_in_turn(&card, 0, NOW) == 30 && aq_percent_in_turn(&card, 2, NOW) == 0);
+    other->busy_until = NOW + 1;
+    CHECK(aq_percent_in_turn(&card, 0, NOW) == 15 && aq_percent_in_turn(&card, 1, NOW) == 45);
+    waiter->stopped = true;
+    CHECK(aq_percent_in_turn(&card, 0, NOW) == 0);
+}
+
 static int64_t patience_after(int64_t before, bool missed, bool taker_waits, int64_t pause) {
     return aq_patience_after(before * AQ_MS, &(struct aq_departure){missed, taker_waits, pause * AQ_MS, 200 * AQ_MS}) / AQ_MS;
 }
@@ -173,6 +186,7 @@ int main(int count, char **arguments) {
     a_booking_waits_for_no_turn_and_a_lone_borrower_has_the_headroom();
     busy_tenants_take_turns_by_their_percents_and_work_most_of_the_time();
     no_busy_tenant_starves();
+    those_on_the_card_divide_the_percents_of_those_who_wait();
     only_pauses_in_the_middle_of_work_are_waited_out();
     an_idle_tenant_has_no_turn();
     the_least_limit_of_any_cgroup_above_counts();

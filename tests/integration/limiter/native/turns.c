@@ -286,6 +286,16 @@ static void time_slices(void) {
     CHECK(aq_after_holding(&self, others, 2, AQ_MS) == aq_after_holding(&self, others, 1, AQ_MS));
 }
 
+static int claimed(int booked, uint8_t in_turn) {
+    struct aq_claim claim = {.percent = booked};
+    aq_read_tail(&claim, &(struct aq_claim_tail){.percent_in_turn = in_turn}, now);
+    return claim.percent;
+}
+
+static void turns_at_the_memory(void) {
+    CHECK(claimed(25, 50) == 50 && claimed(25, 0) == 25 && claimed(25, 255) == 100 && claimed(0, 50) == 0);
+}
+
 int main(void) {
     shares();
     waking();
@@ -297,4 +307,5 @@ int main(void) {
     light_tenants();
     brief_tenants();
     time_slices();
+    turns_at_the_memory();
 }
