@@ -63,6 +63,13 @@
      : AQ_SELDOM(aq_any_gate_on()) ? LAUNCHED_IN_TURN(s, work, arguments)                                    \
                                    : LAUNCHING(arguments))
 
+#define LAUNCHED_GRAPH(exec, s)                                                                              \
+    ({                                                                                                       \
+        bool has_doors = false;                                                                              \
+        if (aq_plan_graph(exec, STREAM(s), &has_doors)) real = aq_launch_graph;                              \
+        LAUNCHED_IN_TURN(s, aq_graph_work(exec, has_doors), (exec, STREAM(s)));                              \
+    })
+
 /* One kernel on each of several GPUs. They must start together, so each passes its gate before any is launched. */
 static CUresult launch_on_each(AQ_REAL(cuLaunchCooperativeKernelMultiDevice) real, CUDA_LAUNCH_PARAMS *all,
                                unsigned count, unsigned flags) {

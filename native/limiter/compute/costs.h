@@ -6,9 +6,10 @@
 
 /* Two words, so that each launch passes it in registers. */
 struct aq_work {
-    uint64_t what : 62; /* the kernel, the graph or the kind of copy */
+    uint64_t what : 61; /* the kernel, the graph or the kind of copy */
     bool in_call : 1;   /* may be done before the call returns, as a copy from pageable memory is */
     bool over_bus : 1;  /* a copy of `shape` bytes that uses none of the GPU's cores */
+    bool has_doors : 1; /* a graph that stops inside for a higher priority */
     uint64_t shape;     /* its grid or size */
 };
 
@@ -17,7 +18,9 @@ static inline struct aq_work aq_kernel_work(const void *function, unsigned x, un
     return (struct aq_work){.what = (uintptr_t)function, .shape = shape};
 }
 
-static inline struct aq_work aq_graph_work(const void *graph) { return (struct aq_work){.what = (uintptr_t)graph, .shape = 1}; }
+static inline struct aq_work aq_graph_work(const void *graph, bool has_doors) {
+    return (struct aq_work){.what = (uintptr_t)graph, .shape = 1, .has_doors = has_doors};
+}
 
 /* Sizes within an eighth of each other count as one. */
 static inline struct aq_work aq_copy_work(const void *function, uint64_t size) {

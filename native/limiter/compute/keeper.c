@@ -28,6 +28,18 @@ static int64_t turn_ends_at(const struct aq_lane *lane) {
     return end;
 }
 
+/* A graph that is at a door at two looks in a row has stood there for as long as that was shut in between. */
+static void note_standing(struct aq_gate *gate, bool at_door, int64_t now) {
+    int64_t shut = aq_door_time_shut(&gate->door, now);
+    for (struct aq_lane *lane = gate->lanes; at_door && gate->stood_at && lane; lane = lane->next) {
+        if (!lane->oldest || !lane->oldest->work.has_doors) continue;
+        lane->oldest->stood += shut - gate->shut_by_then;
+        lane->oldest->stood_from = lane->oldest->stood_from ?: gate->stood_at;
+    }
+    gate->stood_at = at_door ? now : 0;
+    gate->shut_by_then = shut;
+}
+
 /* Returns how long to nap. */
 static int64_t keep_turn(struct aq_gate *gate) {
     aq_harvest(gate);
@@ -35,6 +47,7 @@ static int64_t keep_turn(struct aq_gate *gate) {
     /* Work that stands at the door is not hung, and keeps up its claim so that its floor is seen. */
     bool at_door = aq_door_stops_work(&gate->door), busy = at_door, stalled = false;
     gate->running |= at_door;
+    note_standing(gate, at_door, now);
     for (struct aq_lane *lane = gate->lanes; lane; lane = lane->next) {
         if (aq_is_all_ahead(lane)) continue;
         /* A program that waits for each step gets a moment to launch the next, before an equal's whole queue runs. */

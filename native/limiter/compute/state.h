@@ -19,6 +19,7 @@ struct aq_segment {
     int64_t predicted;
     int64_t worth; /* of its launches after the first, see groups.h */
     int64_t door_shut_before;
+    int64_t stood, stood_from; /* for how long a graph has been seen at a door, and from when */
     int launches, doors;
     uint32_t turn;       /* its lane's, when it was opened */
     bool unknown;        /* its one launch has never been timed */
@@ -104,6 +105,7 @@ struct aq_gate {
     bool on_floor;        /* the turn was taken to make up the booked percent */
     bool among_brief;     /* it is brief, like all its busy equals */
     int64_t admitted_at;
+    int64_t stood_at, shut_by_then; /* the keeper's last look, if work stood at the door; else 0 */
     int64_t work_finished; /* since holding the turn was last charged */
     int fair_cap; /* for a light tenant among busy equals; else 0 */
     bool crowded; /* others of its group are at work, and the driver slices no time between members */

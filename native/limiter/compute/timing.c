@@ -63,6 +63,16 @@ static int64_t disturbance(struct aq_gate *gate, const struct aq_segment *segmen
     return at_door + elapsed - aq_max(elapsed / gate->sharers - DRIVER_TIME_SLICE, 0);
 }
 
+/* A graph below a busy higher priority may never run whole, so its cost is learned without its time at doors.
+ * The door in front of a segment lies outside its events. */
+static void leave_out_standing(struct aq_timing *timing, const struct aq_segment *segment, struct interval ran) {
+    int64_t inside = aq_min(segment->stood - aq_max(ran.start - segment->stood_from, 0), timing->elapsed - timing->starved);
+    inside = aq_min(inside, timing->disturbed - 1); /* it still counts as disturbed */
+    if (inside <= 0) return;
+    timing->elapsed -= inside;
+    timing->disturbed -= inside;
+}
+
 /* Charges a segment that stood waiting for another rank's pause to end, unless it did no such thing. */
 static bool charge_stall(struct aq_gate *gate, const struct aq_segment *segment, struct interval ran, int64_t least_busy) {
     struct aq_record *record = gate->gpu->file.record;
@@ -96,6 +106,7 @@ static void charge_finished(struct aq_lane *lane, struct aq_segment *segment) {
     bool single = segment->launches == 1, in_call = single && segment->work.in_call;
     struct aq_timing timing = {elapsed, in_call ? 0 : aq_clamp(segment->closed_at - ran.start, 0, elapsed),
                                disturbance(gate, segment, elapsed, now)};
+    if (segment->stood) leave_out_standing(&timing, segment, ran);
     if (!charge_stall(gate, segment, ran, aq_least_busy(timing))) {
         int64_t busy = single ? aq_learn_cost(&gate->costs, segment->work, timing)
                               : aq_clamp(segment->predicted, aq_least_busy(timing), elapsed);

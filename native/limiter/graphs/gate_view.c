@@ -8,7 +8,7 @@ void aq_look_at_gate(struct aq_shadow *shadow, CUgraphExec exec) {
     aq_lock_eagerly(&gate->lock);
     shadow->below_higher = gate->on && gate->has_higher;
     /* The gate knows the copy by the program's handle too. */
-    const struct aq_cost *cost = aq_find_cost(&gate->costs, aq_key_of(aq_graph_work(exec)));
+    const struct aq_cost *cost = aq_find_cost(&gate->costs, aq_key_of(aq_graph_work(exec, false)));
     if (cost) shadow->cost = cost->mean;
     pthread_mutex_unlock(&gate->lock);
 }

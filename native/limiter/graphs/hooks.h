@@ -25,7 +25,7 @@ bool aq_take_over(CUgraph graph);
 
 /* launches.c */
 /* Gets the copy ready, outside the gate. If true, the launch has to go through aq_launch_graph. */
-bool aq_plan_graph(CUgraphExec exec, CUstream stream);
+bool aq_plan_graph(CUgraphExec exec, CUstream stream, bool *has_doors);
 CUresult aq_launch_graph(CUgraphExec exec, CUstream stream);
 /* For an upload, which the driver puts behind the graph's earlier launches. */
 void aq_follow_copies(CUgraphExec exec, CUstream stream);

@@ -23,7 +23,7 @@ static void plan(struct aq_shadow *shadow, CUgraphExec exec, CUstream stream) {
     }
 }
 
-bool aq_plan_graph(CUgraphExec exec, CUstream stream) {
+bool aq_plan_graph(CUgraphExec exec, CUstream stream, bool *has_doors) {
     /* A captured launch runs nothing now, and what it records must be the program's own graph. */
     if (!aq_shadow_count || !aq_stream_executes(stream)) return false;
     struct aq_shadow *shadow = aq_lock_shadow(exec);
@@ -33,6 +33,7 @@ bool aq_plan_graph(CUgraphExec exec, CUstream stream) {
         plan(shadow, exec, stream);
         aq_restore_capture(mode);
     }
+    *has_doors = shadow->copy.exec && !shadow->copy.stale;
     pthread_mutex_unlock(&shadow->lock);
     return true;
 }

@@ -81,13 +81,13 @@ def capture(stream, body):
     return cuda.get("cuGraphInstantiateWithFlags", graph, 0)
 
 
-def launcher(kind, nanoseconds):
-    """A function that launches one kernel of that length in the given way."""
+def launcher(kind, nanoseconds, steps=4):
+    """A function that launches one kernel of that length in the given way, or a graph of `steps` kernels."""
     values, stream = kernel_parameters([nanoseconds]), cuda.create_stream()
     grid = (spin, 1, 1, 1, 1, 1, 1, 0)
     if kind == "graph":
         graph = capture(
-            stream, lambda: [cuda.launch(spin, nanoseconds // 4, stream=stream) for _ in range(4)]
+            stream, lambda: [cuda.launch(spin, nanoseconds // steps, stream=stream) for _ in range(steps)]
         )
         return lambda: cuda.call("cuGraphLaunch", graph, stream)
     if kind == "before CUDA 4":
@@ -106,9 +106,9 @@ def launcher(kind, nanoseconds):
     return lambda: cuda.call(name, *arguments)
 
 
-def keep_busy(kind="plain", nanoseconds=2 * MS, gap=0):
+def keep_busy(kind="plain", nanoseconds=2 * MS, gap=0, steps=4):
     """Launches for ever, from a thread of its own and without ever waiting for the GPU."""
-    launch = launcher(kind, nanoseconds)
+    launch = launcher(kind, nanoseconds, steps)
 
     def loop():
         while True:

@@ -143,6 +143,14 @@ def test_a_booked_percent_is_a_floor_under_a_busy_higher_priority(machine, flags
     divide_as(machine, [low, high], [30, 70])
 
 
+def test_a_capped_graph_that_never_runs_whole_does_not_pay_for_its_time_at_the_door(machine):
+    low, high = neighbours(machine, "--compute 30", "--priority high")
+    high("keep_busy()")
+    low("keep_busy('graph', 24 * MS, steps=96)")
+    time.sleep(2.5)
+    divide_as(machine, [low, high], [30, 70], within=8)
+
+
 def test_a_floor_holds_under_several_high_tenants(machine):
     actors = busy(machine, "--compute 50 --burst", "--priority high", "--priority high")
     time.sleep(2.5)
