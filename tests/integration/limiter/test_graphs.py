@@ -44,9 +44,18 @@ class Lower:
         self.higher = self.machine.run("--priority high").started()
         eventually(lambda: self.launch()[1] is not None)
 
+    def await_doors(self):
+        """A graph that was mistimed as very short is counted as having doors before it has any."""
+
+        def has_them():
+            before = self.times()[0]
+            return self.launch()[1] and self.times()[0] - before > 0.001
+
+        eventually(has_them)
+
     def get_doors(self):
         self.meet_higher()
-        eventually(lambda: self.launch()[1])
+        self.await_doors()
 
     def hold_up(self):
         """Gives the higher tenant work while the graph is on the GPU, and then lets the graph go on."""
@@ -82,7 +91,7 @@ def test_a_graph_is_launched_without_doors_while_another_thread_stands_at_a_full
         stands, with_doors = lower.launch(launch)
         assert stands and not with_doors, change
         lower.ask("full.release()")
-        eventually(lambda: lower.launch()[1])
+        lower.await_doors()
 
 
 def test_a_graph_gets_doors_while_another_thread_is_in_a_copy(lower):
@@ -118,7 +127,7 @@ def test_a_new_graph_gets_doors_whatever_the_program_does_with_it_afterwards(low
     lower.get_doors()
     for fate, marks in fates.items():
         assert lower.ask(f"graph, node = make(); it = instantiate(graph); {fate}; run(it)") == marks, fate
-        eventually(lambda: lower.launch()[1])
+        lower.await_doors()
         assert lower.launch() == (marks, True), fate
 
 
@@ -166,7 +175,7 @@ def test_updates_enabling_and_changes_to_nodes_can_be_mixed(lower):
         ("assert graphs.update(it, marking('memset', 5)[0])", [4]),
     ]:
         assert lower.ask(f"{change}; run(it)") == marks, change
-        eventually(lambda: lower.launch()[1])
+        lower.await_doors()
         assert lower.ask("run(it)") == marks, change
 
 
@@ -247,7 +256,7 @@ def test_a_copy_that_does_not_fit_is_done_without_and_gives_way_to_the_program(m
     lower.meet_higher()
     assert lower.launch() == ([1], False)
     lower.ask("for address in taken: cuda.free(address)")
-    eventually(lambda: lower.launch()[1])
+    lower.await_doors()
     assert lower.ask("len(fill(2 * MIB)) - len(taken)") == 0
     assert lower.launch() == ([1], False)
 
@@ -271,7 +280,7 @@ def test_launches_stay_in_order_when_the_copy_takes_over(lower):
         time.sleep(0.2)
 
     assert second_launch_waits(lower, higher_comes)
-    eventually(lambda: lower.launch()[1])
+    lower.await_doors()
 
 
 @pytest.mark.parametrize("call", ["cuGraphLaunch", "cuGraphUpload"])

@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from aliquot.core.allocations import Allocation
+from aliquot.core.gpus import GPUProcess
 from aliquot.core.libraries import LIMITER
 from aliquot.core.quantities import MIB
 from aliquot.core.shares import Priority, Share
@@ -274,7 +275,9 @@ def test_memory_that_comes_back_while_the_room_is_counted_is_not_taken_for_an_ou
         assert a("intact()")
         return SimpleNamespace(used=cards.on_card() * MIB)
 
-    nvml, gpu = SimpleNamespace(processes=lambda _: [], memory=memory), replace(GPUS[0], uuid=cards.uuids[0])
+    listed = [GPUProcess(each.pid, cards.on_card(each) * MIB) for each in (a, b)]
+    nvml = SimpleNamespace(processes=lambda _: listed, memory=memory)
+    gpu = replace(GPUS[0], uuid=cards.uuids[0])
     (room,) = survey.rooms(nvml, [gpu], cards.state, Rules())
     assert room.outside == CONTEXT * MIB
 
