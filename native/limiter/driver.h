@@ -95,6 +95,9 @@ static inline CUstreamCaptureMode aq_relax_capture(void) {
 
 static inline void aq_restore_capture(CUstreamCaptureMode mode) { aq_cuda.cuThreadExchangeStreamCaptureMode(&mode); }
 
+/* The `has_ended` for the end of one context. */
+static inline bool aq_is_same_context(CUcontext context, CUcontext ended) { return context == ended; }
+
 /* False for a stream that is being captured, and for one that the driver is about to refuse. */
 static inline bool aq_stream_executes(CUstream stream) {
     CUstreamCaptureStatus status;

@@ -73,7 +73,7 @@ CUresult aq_shadow_graph(CUresult status, const CUgraphExec *exec, CUgraph graph
     if (status != CUDA_SUCCESS) return status;
     discard(take_out(*exec), false);
     struct aq_gpu *gpu = aq_current_gpu();
-    struct aq_shadow *shadow = gpu && gpu->priority < AQ_PRIORITY_HIGH ? create(gpu, graph, flags) : NULL;
+    struct aq_shadow *shadow = gpu ? create(gpu, graph, flags) : NULL;
     if (!shadow) return status;
     pthread_mutex_lock(&lock);
     struct aq_entry *entry = aq_table_add(&shadows, (uintptr_t)*exec);

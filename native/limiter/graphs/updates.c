@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "outline.h"
+#include "process.h"
 #include "shadow.h"
 
 atomic_bool aq_graphs_may_change_unseen;
@@ -29,6 +30,8 @@ static bool lock_for_change(struct aq_change *change, CUgraphExec exec) {
     *change = (struct aq_change){.shadow = aq_lock_shadow(exec)};
     if (!change->shadow) return false;
     change->mode = aq_relax_capture();
+    /* A server may change its graph for every token, and needs a copy only if its priority is lowered. */
+    if (change->shadow->gpu->priority == AQ_PRIORITY_HIGH) aq_forsake(change->shadow);
     aq_settle_loan(change->shadow, true);
     return true;
 }

@@ -22,8 +22,6 @@ static int64_t context_estimate(const struct aq_gpu *gpu) {
     return aq_max(aq_resident_threads(gpu) * 2048, SMALLEST_CONTEXT);
 }
 
-static bool is_same(CUcontext context, CUcontext ended) { return context == ended; }
-
 static bool is_primary(CUcontext context, CUcontext unused) {
     (void)unused;
     pthread_mutex_lock(&lock);
@@ -85,14 +83,14 @@ CUresult aq_destroy_context(AQ_REAL(cuCtxDestroy_v2) real, CUcontext context) {
     if (!gpu) return real(context);
 
     /* Its handle and addresses can be given out again at once, so we let go of them first. */
-    int64_t held = aq_release_contexts(gpu, is_same, context);
+    int64_t held = aq_release_contexts(gpu, aq_is_same_context, context);
     aq_code_leaves(gpu, context);
-    aq_graphs_lose_contexts(gpu, is_same, context);
+    aq_graphs_lose_contexts(gpu, aq_is_same_context, context);
     aq_swap_freeze();
     aq_gate_freeze(gpu->gate);
     CUresult status = real(context);
-    aq_gate_thaw(gpu->gate, is_same, context);
-    aq_swap_thaw(gpu, is_same, context);
+    aq_gate_thaw(gpu->gate, aq_is_same_context, context);
+    aq_swap_thaw(gpu, aq_is_same_context, context);
     aq_commit(gpu, held, -context_estimate(gpu), false);
     settle_after_end(gpu);
     return status;
@@ -122,10 +120,10 @@ CUresult aq_destroy_green_context(AQ_REAL(cuGreenCtxDestroy) real, CUgreenCtx gr
     int count = aq_device_count;
     if (count) aq_cuda.cuCtxFromGreenCtx(&context, green);
     aq_swap_green_context_ends(context);
-    for (int device = 0; device < count; device++) aq_graphs_lose_contexts(aq_devices[device], is_same, context);
+    for (int device = 0; device < count; device++) aq_graphs_lose_contexts(aq_devices[device], aq_is_same_context, context);
     for (int device = 0; device < count; device++) aq_gate_freeze(aq_devices[device]->gate);
     CUresult status = real(green);
-    for (int device = 0; device < count; device++) aq_gate_thaw(aq_devices[device]->gate, is_same, context);
+    for (int device = 0; device < count; device++) aq_gate_thaw(aq_devices[device]->gate, aq_is_same_context, context);
     aq_note_possible_growth();
     return status;
 }

@@ -198,13 +198,11 @@ static bool is_needed(CUcontext context) {
     return fence;
 }
 
-static bool is_same(CUcontext context, CUcontext ended) { return context == ended; }
-
 void aq_outlast_fences(CUcontext context) {
     while (is_needed(context)) {
         pthread_mutex_unlock(&aq_blocks_lock);
         aq_sleep(AQ_MS);
         pthread_mutex_lock(&aq_blocks_lock);
     }
-    for (int device = 0; device < aq_device_count; device++) aq_end_fences(aq_devices[device], is_same, context);
+    for (int device = 0; device < aq_device_count; device++) aq_end_fences(aq_devices[device], aq_is_same_context, context);
 }

@@ -235,6 +235,17 @@ def test_graphs_that_cannot_take_doors_run_as_they_are_and_are_counted(lower):
         assert lower.launch() == ([1], False), source
 
 
+def test_after_a_resize_from_high_priority_a_graph_gets_doors_or_is_counted_as_without(machine):
+    lower = Lower(machine, "--priority high")
+    lower.ask("graph, _ = marking(); it = instantiate(graph); cuda.call('cuGraphDestroy', graph)")
+    lower.ask("updated = instantiate(marking()[0]); graphs.update(updated, marking(mark=2)[0])")
+    machine.node.run([*ALIQUOT, "resize", lower.ask.tenant, "--priority=low"], check=True)
+    lower.get_doors()
+    assert lower.launch() == ([1], True)
+    eventually(lambda: lower.launch("run(updated)")[1] is not None)
+    assert lower.launch("run(updated)") == ([2], False)
+
+
 def test_top_and_the_metrics_tell_of_graphs_without_doors(machine, lower):
     def report(command):
         return machine.node.run([*ALIQUOT, command], check=True).stdout
