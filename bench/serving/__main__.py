@@ -68,7 +68,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m bench.serving", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default {' '.join(USUAL)}")
     parser.add_argument("--systems", default=",".join(SYSTEMS), help="by default %(default)s")
-    parser.add_argument("--seconds", type=float, default=5, help="how long a server runs beside a trainer")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=5,
+        help="of a server beside a trainer, and three times that for Aliquot",
+    )
     parser.add_argument("--output", type=Path, default=Path("build/serving.json"))
     parser.add_argument("--llama-server", metavar="PATH", help=f"adds {LLAMA_CPP}:graph to the default cases")
     options = parser.parse_args()

@@ -17,6 +17,8 @@ BOOKED = "-30"
 REST = 0.060
 COMPILING = 400
 ROUNDS = 4
+MORE_ROUNDS = 12
+"""Of the same length, for Aliquot. Its ratios are near 1, where a host's noise can hide them."""
 
 
 class Tenant(Worker):
@@ -84,7 +86,7 @@ class Priority:
     def _beside(self, trainer, seconds):
         alone, beside, rates = [], [], []
         with trainer.watching_doors() as doors:
-            for seed in range(ROUNDS):
+            for seed in range(MORE_ROUNDS if isinstance(self.system, Aliquot) else ROUNDS):
                 self.reference.serve(window(0.1, seconds / ROUNDS), seed=seed)
                 alone.append(self.reference.receive())
                 trainer.send(train=(times := window(0.4, seconds / ROUNDS)))

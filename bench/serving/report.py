@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+import numpy
+
 from bench.limiter.report import COLOURS, _table
 from bench.limiter.systems import Aliquot, Bare
 from bench.serving import overlap
@@ -30,6 +32,18 @@ def _pairs(results):
                 yield server, trainer, system, seen | ratios | {"rate alone": alone}
 
 
+def _interval(seen, name, rank):
+    """Where the ratio falls in 90% of resamples. They draw whole requests, which a slow host delays."""
+    draws = numpy.random.default_rng(0)
+
+    def resample(served):
+        requests = numpy.reshape(served[name], (len(served["first"]), -1))
+        return numpy.percentile(draws.choice(requests, (2000, len(requests))), rank, axis=(1, 2))
+
+    ratios = resample(seen) / resample(seen["server alone"])
+    return "{:.2f} to {:.2f}".format(*numpy.percentile(ratios, [5, 95]))
+
+
 def priority(results):
     """Prints its tables and yields its targets, as the next three do."""
     columns = {
@@ -41,7 +55,7 @@ def priority(results):
         "with_doors": ("Its time in graphs with doors", "{:.0f}%"),
         "without_doors": ("In graphs without", "{:.0f}%"),
     }
-    rows, alone = {}, {}
+    rows, alone, intervals = {}, {}, {}
     for server, trainer, system, seen in _pairs(results):
         case = f"{server} beside {trainer}"
         rows[f"{case}: {system}"] = {
@@ -52,6 +66,11 @@ def priority(results):
         } | {"Trainer": f"{seen['rate alone']:.2f} steps/s"}
         if system != Aliquot.name:
             continue
+        intervals[case] = {
+            "Requests": len(seen["first"]),
+            "Token p99": _interval(seen, "tokens", 99),
+            "First token p50": _interval(seen, "first", 50),
+        }
         first = 1.2 if trainer.startswith("llama") else 1.1
         yield f"{case}: token p99 within 1.05x", seen["token_p99"] <= 1.05
         yield f"{case}: first token's median within {first}x", seen["first_p50"] <= first
@@ -62,6 +81,8 @@ def priority(results):
     if rows:
         _table("Each alone", alone)
         _table("As a ratio to each alone", rows)
+    if intervals:
+        _table("90% intervals of Aliquot's ratios", intervals)
 
 
 def cost(results):
