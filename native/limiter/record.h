@@ -38,12 +38,13 @@ struct aq_record_head {
     _Atomic int64_t active_at;
 };
 
-/* What neighbours read beyond the head. Older limiters leave it zero. See turns.h for the first two. */
+/* What neighbours read beyond the head. Older limiters leave it zero. See turns.h. */
 struct aq_claim_tail {
     _Atomic int64_t floor_served_until;
     _Atomic uint8_t brief;
     _Atomic uint8_t percent_in_turn; /* unless 0, it stands for the head's, see swap/order.h */
-    uint8_t reserved[6];
+    _Atomic uint8_t checking;
+    uint8_t reserved[5];
 };
 
 enum { AQ_WHOLE_DISCOUNT = 1 << 16 };

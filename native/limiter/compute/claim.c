@@ -154,7 +154,10 @@ enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *
     aq_judge_pace(&gate->pace);
     struct aq_claim self = look_around(gate, now);
     record->head.light = self.light;
+    if (aq_has_cause_to_check(&self, snapshot->claims, snapshot->count)) aq_begin_check(&gate->pace, now);
+    self.checking = self.brief && aq_is_checking(&gate->pace, now);
     record->tail.brief = self.brief;
+    record->tail.checking = self.checking;
     gate->fair_cap = self.light ? aq_fair_percent(&self, snapshot->claims, snapshot->count) : 0;
     bool on_gpu = self.leases[AQ_RUNNING] || self.leases[AQ_OVERRUNNING];
     bool waking = !aq_contends(&self) && !on_gpu;
@@ -166,6 +169,7 @@ enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *
 
     int blocker = aq_whom_to_wait_for(&self, snapshot->claims, snapshot->count);
     if (blocker >= 0) {
+        if (self.checking && snapshot->claims[blocker].checking) gate->pace.check.until = now + AQ_LONGEST_CHECK;
         *watch = snapshot->watches[blocker];
         *patience = aq_min(aq_patience_with(&self, &snapshot->claims[blocker], now), AQ_LEASE / 3);
         aq_readmit_all(gate);

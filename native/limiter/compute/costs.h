@@ -70,5 +70,11 @@ static inline int64_t aq_least_busy(struct aq_timing timing) {
 
 /* Takes in the timing of a single launch, and returns the best estimate of it. */
 int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_timing timing);
+/* It is timed at its next launch, and the next undisturbed timing replaces all that was learned. */
+static inline void aq_doubt_cost(struct aq_cost *cost) {
+    cost->doubtful = true;
+    cost->until_sample = 0;
+}
+
 /* Draws when to time this work next. */
 void aq_plan_sample(struct aq_costs *costs, struct aq_cost *cost);

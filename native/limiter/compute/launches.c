@@ -154,6 +154,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     note_gap(gate, now);
     bool begins_step = aq_end_step(&gate->pace, gate->launched_at);
     if (begins_step) gate->pace.step.began_at = now;
+    if (known && aq_is_checking(&gate->pace, now)) aq_doubt_cost(known);
     if (fits_open_segment(lane, known, now)) {
         known->until_sample--;
         if (gate->gpu->group) lane->open->worth += aq_worth_of(&gate->lot, known);

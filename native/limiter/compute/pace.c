@@ -25,3 +25,10 @@ bool aq_end_step(struct aq_pace *pace, int64_t launched_at) {
 }
 
 bool aq_is_brief(const struct aq_pace *pace) { return pace->brief_steps >= ENOUGH_STEPS && pace->step.work <= 2 * AQ_BRIEF_STEP; }
+
+void aq_begin_check(struct aq_pace *pace, int64_t now) {
+    if (now < pace->check.until + pace->check.pause) return;
+    pace->check.untimed = AQ_BRIEF_STEP;
+    pace->check.until = now + AQ_LONGEST_CHECK;
+    pace->check.pause = aq_clamp(4 * pace->check.pause, AQ_FIRST_PAUSE_AFTER_CHECK, AQ_LONGEST_PAUSE_AFTER_CHECK);
+}

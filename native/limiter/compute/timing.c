@@ -106,6 +106,7 @@ static void charge_finished(struct aq_lane *lane, struct aq_segment *segment) {
     bool single = segment->launches == 1, in_call = single && segment->work.in_call;
     struct aq_timing timing = {elapsed, in_call ? 0 : aq_clamp(segment->closed_at - ran.start, 0, elapsed),
                                disturbance(gate, segment, elapsed, now)};
+    if (!timing.disturbed) gate->pace.check.untimed -= elapsed;
     if (segment->stood) leave_out_standing(&timing, segment, ran);
     if (!charge_stall(gate, segment, ran, aq_least_busy(timing))) {
         int64_t busy = single ? aq_learn_cost(&gate->costs, segment->work, timing)

@@ -65,3 +65,7 @@
 #define AQ_BRIEF_STEP (2 * AQ_MS)
 #define AQ_BRIEF_LEAD (4 * AQ_QUANTUM) /* of its own work, that one may get ahead of another */
 #define AQ_BRIEF_TOLERANCE_PERCENT 8
+#define AQ_LEAD_IN_DOUBT (3 * AQ_QUANTUM) /* from here on, each checks its costs */
+#define AQ_LONGEST_CHECK (2 * AQ_QUANTUM)
+#define AQ_FIRST_PAUSE_AFTER_CHECK (250 * AQ_MS)
+#define AQ_LONGEST_PAUSE_AFTER_CHECK (16 * AQ_SECOND)

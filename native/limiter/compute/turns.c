@@ -43,6 +43,7 @@ static bool is_moving(const struct aq_claim *claim) { return claim->leases[AQ_RU
 void aq_read_tail(struct aq_claim *claim, const struct aq_claim_tail *tail, int64_t now) {
     int64_t served_until = tail->floor_served_until;
     claim->brief = tail->brief == 1;
+    claim->checking = claim->brief && tail->checking == 1;
     if (claim->percent) claim->percent = (int)aq_clamp(tail->percent_in_turn, claim->percent, 100);
     claim->served_until = served_until;
     claim->knows_floors = served_until > 0;
@@ -118,6 +119,10 @@ static double weight(const struct aq_claim *whose, const struct aq_claim *self, 
 /* At a weight of 100, virtual time counts microseconds. */
 static int64_t as_virtual(int64_t duration, double at_weight) { return (int64_t)((double)duration / 10 / at_weight + 0.5); }
 
+static bool leads_by(int64_t work, const struct aq_claim *whose, const struct aq_claim *of, double at_weight) {
+    return aq_lead(whose->virtual_time, of->virtual_time) > as_virtual(work, at_weight);
+}
+
 int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
     int first_waiting = -1, running = aq_whom_to_yield_to(self, others, count);
     if (running >= 0 || aq_is_on_floor(self)) return running;
@@ -125,8 +130,8 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
         const struct aq_claim *other = &others[i];
         if (!is_rival(self, other) || self->light || other->light) continue;
         if (self->brief && other->brief) {
-            if (aq_lead(self->virtual_time, other->virtual_time) > as_virtual(AQ_BRIEF_LEAD, weight(self, self, others, count)))
-                return i;
+            if (other->checking && (!self->checking || other->id < self->id)) return i;
+            if (!self->checking && leads_by(AQ_BRIEF_LEAD, self, other, weight(self, self, others, count))) return i;
             continue;
         }
         /* Two can start at the same instant. The one that should have gone second gives way. */
@@ -146,6 +151,8 @@ int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blo
     if (aq_is_on_floor(blocker)) return 2 * AQ_DOORMAN_NAP;
     /* Ours grow without one too, and the tenant that makes way for them need not be the one that we watch. */
     if (aq_is_on_floor(self)) return AQ_KEEPER_NAP;
+    /* A brief tenant keeps running, and so says nothing when it has caught up or ended its check. */
+    if (self->brief && blocker->brief && blocker->priority == self->priority) return AQ_KEEPER_NAP;
     /* A waiting party's turn may be taken, and ended, by members other than the one that we watch. */
     if (blocker->party && !blocker->leases[AQ_RUNNING]) return AQ_KEEPER_NAP;
     return aq_max(blocker->leases[AQ_RUNNING], blocker->leases[AQ_WAITING]) - now + 1;
@@ -155,6 +162,15 @@ bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others
     for (const struct aq_claim *other = others; other < others + count; other++)
         if (other->priority == self->priority && now - other->active_at < AQ_LEASE && !other->brief) return false;
     return self->brief;
+}
+
+bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
+    for (const struct aq_claim *other = others; self->brief && other < others + count; other++) {
+        if (!is_rival(self, other) || !other->brief) continue;
+        const struct aq_claim *behind = goes_before(self, other) ? self : other, *ahead = behind == self ? other : self;
+        if (leads_by(AQ_LEAD_IN_DOUBT, ahead, behind, weight(ahead, self, others, count))) return true;
+    }
+    return false;
 }
 
 int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count) {

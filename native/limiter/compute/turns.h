@@ -7,7 +7,9 @@
  * slices, and is capped at its fair part of the GPU.
  *
  * A brief tenant waits for each of its short steps, as a small model's server does. Among brief tenants the
- * driver's time slices serve better than turns, so one waits only while it is well ahead of another.
+ * driver's time slices serve better than turns, so one waits only while it is well ahead of another. That may be
+ * because a cost is wrong, which no timing in time slices can show. So before that each in turn checks its costs:
+ * the others wait until it has timed a whole step by itself.
  *
  * A booked percent is a floor. A tenant that higher priorities keep below it falls into arrears, and as
  * those grow it goes first before its equals, and then before each priority above its own. */
@@ -19,7 +21,7 @@
 struct aq_claim {
     uint64_t id; /* breaks ties */
     int percent, priority;
-    bool light, brief, parked;
+    bool light, brief, checking, parked;
     int64_t leases[AQ_LEASES]; /* 0 where expired or not credible */
     bool has_virtual_time;
     uint64_t virtual_time;
@@ -62,6 +64,8 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
 int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blocker, int64_t now);
 /* Whether it is brief, and so is every equal that has had work of late. */
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);
+/* Whether it is brief, and it or a brief equal will soon have to wait for the other. */
+bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* The percent of the GPU that is due to a light tenant; 0 while no equal wants it. */
 int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* Virtual time after holding the turn, or overrunning it, for `held` more nanoseconds. */

@@ -121,6 +121,18 @@ def test_equal_small_servers_are_left_to_the_drivers_time_slices(machine):
     assert sum(read_usage(each).gate_seconds for each in records) - before < 0.6  # by turns it is 2.4
 
 
+def test_small_servers_do_not_wait_for_two_whose_steps_were_once_shorter(machine):
+    """Those two never run alone unless they check their costs."""
+    servers = neighbours(machine, "", "", "", "")
+    records = [server.record for server in servers]
+    for server, nanoseconds in zip(servers, (400_000, 400_000, 100_000, 100_000), strict=True):
+        server(f"for _ in range(20): cuda.launch(spin, {nanoseconds}); cuda.synchronize()")
+    for server in servers:
+        server("keep_serving(400_000)")
+    eventually(lambda: all(read_usage(each).gpu_seconds > 0.1 for each in records))
+    divide_as(machine, servers, [25] * 4)
+
+
 def test_borrowed_time_is_handed_back(machine):
     (borrower,) = busy(machine, "--compute 20 --burst", work="keep_busy('plain', MS // 2)")
     assert machine.usual_percent(borrower, seconds=0.1)[0] > 70

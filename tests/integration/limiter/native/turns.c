@@ -240,6 +240,19 @@ static void brief_tenants(void) {
     CHECK(NEAR(serve_in_slices((struct aq_claim[2]){{.percent = 75}, {.id = 2, .percent = 25}}, AQ_MS, AQ_MS, &waits), 75, 2.5));
 }
 
+static void checks(void) {
+    struct aq_claim behind = {.id = 1, .brief = true, .leases = {1}}, ahead = behind;
+    ahead.id = 2;
+    CHECK(!aq_has_cause_to_check(&behind, &ahead, 1));
+    ahead.virtual_time = 1000000;
+    CHECK(aq_has_cause_to_check(&behind, &ahead, 1) && aq_has_cause_to_check(&ahead, &behind, 1));
+    ahead.checking = true;
+    CHECK(aq_whom_to_wait_for(&ahead, &behind, 1) < 0 && aq_whom_to_wait_for(&behind, &ahead, 1) == 0);
+    CHECK(aq_patience_with(&behind, &ahead, now) == AQ_KEEPER_NAP);
+    behind.checking = true;
+    CHECK(aq_whom_to_wait_for(&ahead, &behind, 1) == 0 && aq_whom_to_wait_for(&behind, &ahead, 1) < 0);
+}
+
 enum { RUNS = 1 << AQ_RUNNING, WAITS = 1 << AQ_WAITING, OVERRUNS = 1 << AQ_OVERRUNNING };
 static struct aq_claim pair[2];
 
@@ -306,6 +319,7 @@ int main(void) {
     wrapping();
     light_tenants();
     brief_tenants();
+    checks();
     time_slices();
     turns_at_the_memory();
 }
