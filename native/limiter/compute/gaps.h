@@ -7,12 +7,11 @@
 
 #include "os.h"
 
-enum { AQ_GAPS_REMEMBERED = 32 };
-
 struct aq_gaps {
     int64_t work; /* the caller adds what it launches; gaps spend it */
-    int64_t recent[AQ_GAPS_REMEMBERED];
-    size_t count;
+    int64_t count;
+    uint32_t bridgeable; /* a bit for each of the latest gaps */
+    int64_t longest[2];  /* of those that could be bridged, in this spell and the one before */
     int64_t hold;
     bool against_lower; /* holding keeps nobody waiting but lower priorities, and then costs less */
 };

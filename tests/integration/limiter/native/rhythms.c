@@ -31,6 +31,18 @@ static void a_slow_hosts_tokens_are_one_stretch_against_lower_priorities_only(vo
     }
 }
 
+static void the_gap_after_a_prefill_is_not_forgotten_among_its_short_ones(void) {
+    struct aq_gaps gaps = {.against_lower = true};
+    for (int request = 0; request < 10; request++) {
+        bridged = 0;
+        for (int layer = 0; layer < 60; layer++) step(&gaps, 100 * AQ_US, 150 * AQ_US);
+        for (int token = 1; token <= 8; token++) step(&gaps, 450 * AQ_US, token < 8 ? 1400 * AQ_US : 60 * AQ_MS);
+    }
+    CHECK(bridged == 67);
+    for (int token = 0; token < 1000; token++) step(&gaps, 3 * AQ_MS, 200 * AQ_US);
+    CHECK(aq_hold_for(&gaps) == 400 * AQ_US);
+}
+
 static void ticks_do_not_idle_the_card(void) {
     for (int64_t gap = 200 * AQ_US; gap < 100 * AQ_MS; gap *= 2) {
         struct aq_gaps gaps = {.against_lower = true};
@@ -95,6 +107,7 @@ static void work_of_any_length_is_paid_for(void) {
 int main(void) {
     a_request_is_one_stretch();
     a_slow_hosts_tokens_are_one_stretch_against_lower_priorities_only();
+    the_gap_after_a_prefill_is_not_forgotten_among_its_short_ones();
     ticks_do_not_idle_the_card();
     ranks_on_different_machines_resume_together();
     waiting_for_a_paused_rank_is_free();
