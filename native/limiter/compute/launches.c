@@ -53,10 +53,15 @@ static bool needs_door(const struct aq_lane *lane, int64_t longest) {
     return lane->gate->has_higher && lane->work_since_door + longest > AQ_DOOR_SPACING;
 }
 
+static void note_idle_gpu(struct aq_gate *gate, int64_t now) {
+    if (now - gate->launched_at > AQ_LINGER && aq_holds_gaps(gate)) aq_note_gap(&gate->gaps, now - aq_idle_since(gate));
+}
+
 /* A rest between bursts counts only in part, since a burst can still fill a turn. */
-static void note_gap(struct aq_gate *gate, int64_t now) {
+static void note_gap(struct aq_lane *own, int64_t now) {
+    struct aq_gate *gate = own->gate;
     int64_t gap = now - gate->launched_at;
-    if (gap > AQ_LINGER && aq_holds_gaps(gate)) aq_note_gap(&gate->gaps, now - aq_idle_since(gate));
+    if (!own->behind_bus) note_idle_gpu(gate, now);
     if (gap > AQ_LONGEST_LAUNCH_GAP)
         for (const struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
             gap = aq_clamp(now - lane->drains_at, 0, aq_min(gap, AQ_QUIET_SPELL));
@@ -102,7 +107,7 @@ static bool join_open_segment(CUstream stream, struct aq_work work) {
         cost->until_sample--;
         if (gate->gpu->group) lane->open->worth += aq_worth_of(&gate->lot, cost);
         lane->work_since_door += at_most(cost);
-        note_gap(gate, now);
+        note_gap(lane, now);
         add_launch(lane, cost->mean, now);
     }
     pthread_mutex_unlock(&gate->lock);
@@ -151,7 +156,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     int64_t now = aq_now();
     struct aq_cost *known = aq_find_cost(&gate->costs, aq_key_of(work));
     int64_t cost = known ? known->mean : aq_guess_cost(&gate->costs, work), longest = at_most(known);
-    note_gap(gate, now);
+    note_gap(lane, now);
     bool begins_step = aq_end_step(&gate->pace, gate->launched_at);
     if (begins_step) gate->pace.step.began_at = now;
     if (known && aq_is_checking(&gate->pace, now)) aq_doubt_cost(known);
@@ -189,6 +194,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     bool after_door = place_door(lane, longest);
     now = aq_now();
     if (begins_step) gate->pace.step.began_at = now; /* our own waits say nothing of the program */
+    if (lane->behind_bus) note_idle_gpu(gate, now);   /* the gap has lasted until the copy's end */
     if (!aq_open_segment(lane, work, now)) return false;
     lane->open->doors = after_door;
     lane->open->unknown = unknown;
