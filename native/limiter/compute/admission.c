@@ -35,6 +35,14 @@ static bool is_crowded(const struct aq_lane *lane, int64_t cost, int64_t limit) 
     return lane->queued_work - lane->oldest->predicted + aq_max(cost, 0) > limit;
 }
 
+/* Reading finished events takes about as long as a launch, which a server that is bound by its host cannot spare.
+ * The keeper does it within a millisecond, and that will do unless this launch may have to wait. */
+static bool leaves_harvest_to_keeper(const struct aq_lane *lane, int64_t cost) {
+    const struct aq_gate *gate = lane->gate;
+    return gate->running && gate->has_lower && !aq_cap_in_force(gate) && !lane->behind_bus &&
+           !is_crowded(lane, cost, queue_limit(lane, 0));
+}
+
 /* How long to wait for room; 0 to go on. Each time that patience runs out, more launches slip through. */
 static int64_t wait_for_room(struct aq_lane *lane, int64_t cost, int64_t limit, int64_t since, int64_t now) {
     if (!is_crowded(lane, cost, limit)) return 0;
@@ -101,7 +109,7 @@ bool aq_wait_for_admission(struct aq_lane *lane, int64_t cost) {
     bool waiting = false, has_room = false, usable = true;
     struct aq_segment *delay = NULL;
     for (;;) {
-        aq_harvest(gate);
+        if (!leaves_harvest_to_keeper(lane, cost)) aq_harvest(gate);
         now = aq_now();
         int cap = aq_cap_in_force(gate);
         int64_t debt = cap ? aq_debt(record, cap, now) : 0;
