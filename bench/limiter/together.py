@@ -5,14 +5,18 @@ import time
 from contextlib import ExitStack, contextmanager
 
 from bench.limiter.alone import time_calls, window
-from bench.limiter.systems import Bursting, Share, Worker, new_card
+from bench.limiter.systems import Aliquot, Bursting, Peer, Share, Worker, new_card
 
 PERCENTS = (10, 30, 60)
 MIXES = {
     "trainers": ("training",) * 3,
     "unlike work": ("long kernels", "tiny kernels", "memory-bound graphs"),
     "unlike work, one host-bound": ("long kernels", "host-bound kernels", "memory-bound graphs"),
+    # On a slow host the middle one above cannot use its 30%, and so costs the others nothing.
+    "unlike work, one paced": ("long kernels", "paced kernels", "memory-bound graphs"),
 }
+SPENDING_CREDIT = 5
+"""Seconds. A capped tenant that others keep just above its cap takes so long to spend what it has saved."""
 LONG_BACKGROUNDS = ("100 ms kernels", "100 ms graphs")
 
 
@@ -67,7 +71,8 @@ def shares(card, systems, options):
                     load(workers, names)
                     for worker, name in zip(workers, names, strict=True):
                         alone[name] = alone.get(name) or _alone(card, worker, name)
-                    runs = race(workers, names, 1, options.seconds)
+                    warm_up = SPENDING_CREDIT if type(system) in (Aliquot, Peer) else 1
+                    runs = race(workers, names, warm_up, options.seconds)
                     results[mix][system.name] = [
                         100 * run["rate"] / alone[name]["steps per GPU second"]
                         for run, name in zip(runs, names, strict=True)

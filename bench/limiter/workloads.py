@@ -35,6 +35,19 @@ def _additions(size, count):
     return lambda: [values.add_(1) for _ in range(count)]
 
 
+def _paced(launch, interval, count):
+    """Leaves the GPU idle for the same part of the time on any host that can keep up."""
+
+    def step():
+        for _ in range(count):
+            due = time.perf_counter() + interval
+            launch()
+            while time.perf_counter() < due:
+                pass
+
+    return step
+
+
 def training(capturable=False):
     """Six transformer layers of width 1024 on 24 sequences of 512, with AdamW and bf16 autocast."""
     with torch.device("cuda"):
@@ -73,6 +86,7 @@ WORKLOADS = {
     "long kernels": lambda: _matmuls(16384, 1),
     "tiny kernels": lambda: _additions(1 << 22, 500),
     "host-bound kernels": lambda: _additions(4096, 500),
+    "paced kernels": lambda: _paced(_additions(1 << 22, 1), 20e-6, 500),
     "memory-bound graphs": lambda: captured(_additions(1 << 24, 60)),
     "100 ms kernels": lambda: _matmuls(32768, 1),
     "100 ms graphs": lambda: captured(_matmuls(4096, 500)),

@@ -104,6 +104,9 @@ def measure(pods, seconds):
         for tenant in (everyone := [*plain.tenants, *ours.tenants]):
             tenant.receive(300)
         load(*everyone)
+        # The first window of a new group includes its members' spells alone, in which they time their work.
+        for case in (plain, ours):
+            case.measure(0.1)
         runs = {}
         for case in (ours, plain, plain, ours):
             runs.setdefault(case.system.name, []).append(case.measure(seconds))
