@@ -27,11 +27,15 @@ class Cluster:
             return {"status": {"authenticated": True, "user": {"username": token}}}
         return {"status": {"allowed": body["spec"]["user"] in self.readers}}
 
-    async def status(self, token=None, peer="10.0.0.2", local="10.0.0.1"):
+    def status(self, token=None, peer="10.0.0.2", local="10.0.0.1"):
+        """Makes the request at once, since mocks are slow and must not use up a review's time."""
         transport = Mock(get_extra_info={"peername": (peer, 1), "sockname": (local, 9400)}.get)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return self._status(make_mocked_request("GET", "/metrics", headers, transport=transport))
+
+    async def _status(self, request):
         try:
-            await self.access.check(make_mocked_request("GET", "/metrics", headers, transport=transport))
+            await self.access.check(request)
         except web.HTTPException as refusal:
             return refusal.status
         return 200
