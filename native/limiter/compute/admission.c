@@ -39,7 +39,7 @@ static bool is_crowded(const struct aq_lane *lane, int64_t cost, int64_t limit) 
  * The keeper does it within a millisecond, and that will do unless this launch may have to wait. */
 static bool leaves_harvest_to_keeper(const struct aq_lane *lane, int64_t cost) {
     const struct aq_gate *gate = lane->gate;
-    return gate->running && gate->has_lower && !aq_cap_in_force(gate) && !lane->behind_bus &&
+    return gate->running && gate->has_lower && !aq_cap_in_force(gate) && aq_now() >= gate->bus_busy_until &&
            !is_crowded(lane, cost, queue_limit(lane, 0));
 }
 

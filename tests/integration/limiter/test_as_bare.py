@@ -8,6 +8,7 @@ import pytest
 from aliquot.limiter.records import read_usage
 from tests.integration.conformance.api import NOT_READY
 from tests.integration.limiter.tenants import eventually
+from tests.integration.limiter.test_competing import neighbours
 
 TIMED = """
 stream = cuda.create_stream()
@@ -172,6 +173,24 @@ def test_a_higher_priority_does_not_hold_the_gpu_while_it_uploads_its_next_batch
     )
     eventually(lambda: read_usage(tenant.record).gpu_seconds > 0.05, seconds=40)
     assert machine.usual_percent(tenant)[0] > 70  # a hold of 2 ms in each step leaves 61
+
+
+def test_nor_while_its_kernel_waits_for_an_upload_on_another_stream(machine):
+    high, tenant = neighbours(machine, "--priority high", "")
+    tenant("keep_busy('plain', 100_000)")
+    high(
+        f"{COPIES}main, copied = cuda.create_stream(), cuda.get('cuEventCreate', 2)\n"
+        "def launches_after_copy():\n"
+        "    cuda.call('cuMemcpyHtoDAsync_v2', card, host, size, stream)\n"
+        "    cuda.call('cuEventRecord', copied, stream); cuda.call('cuStreamWaitEvent', main, copied, 0)\n"
+        "    cuda.launch(spin, 500_000, stream=main)\n"
+        "    status = cuda.status('cuEventQuery', copied)\n"
+        "    cuda.synchronize()\n"
+        "    return status == 0"
+    )
+    eventually(lambda: read_usage(tenant.record).gpu_seconds > 0.05, seconds=40)
+    # It is about half if the last kernel is taken to be running until the keeper has seen its end.
+    assert high("sum(launches_after_copy() for _ in range(200))") > 150
 
 
 def test_a_wait_among_memory_operations_is_not_charged(machine):
