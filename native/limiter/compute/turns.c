@@ -139,7 +139,8 @@ int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *othe
         if (!other->leases[AQ_RUNNING] && (first_waiting < 0 || goes_before(other, &others[first_waiting])))
             first_waiting = i;
     }
-    if (running >= 0 || first_waiting < 0) return running;
+    /* A check goes out of turn, since whoever is next may be waiting for a brief tenant that waits for the check. */
+    if (running >= 0 || first_waiting < 0 || self->checking) return running;
     const struct aq_claim *next = &others[first_waiting];
     if (!self->leases[AQ_RUNNING]) return goes_before(next, self) ? first_waiting : -1;
     int64_t quantum = as_virtual(AQ_QUANTUM, weight(self, self, others, count));

@@ -253,6 +253,18 @@ static void checks(void) {
     CHECK(aq_whom_to_wait_for(&ahead, &behind, 1) == 0 && aq_whom_to_wait_for(&behind, &ahead, 1) < 0);
 }
 
+/* The one behind waits for the check, and the one that takes turns waits for the one behind. */
+static void a_check_beside_an_equal_that_takes_turns_leaves_someone_to_run(void) {
+    struct aq_claim behind = {.id = 1, .brief = true, .leases[AQ_WAITING] = 1};
+    struct aq_claim by_turns = {.id = 2, .virtual_time = 1000, .leases[AQ_WAITING] = 1};
+    struct aq_claim checker = {.id = 3, .brief = true, .checking = true, .virtual_time = 1000000, .leases[AQ_WAITING] = 1};
+    CHECK(aq_whom_to_wait_for(&behind, (struct aq_claim[]){by_turns, checker}, 2) == 1);
+    CHECK(aq_whom_to_wait_for(&by_turns, (struct aq_claim[]){behind, checker}, 2) == 0);
+    CHECK(aq_whom_to_wait_for(&checker, (struct aq_claim[]){behind, by_turns}, 2) < 0);
+    by_turns.leases[AQ_RUNNING] = 1;
+    CHECK(aq_whom_to_wait_for(&checker, (struct aq_claim[]){behind, by_turns}, 2) == 1);
+}
+
 enum { RUNS = 1 << AQ_RUNNING, WAITS = 1 << AQ_WAITING, OVERRUNS = 1 << AQ_OVERRUNNING };
 static struct aq_claim pair[2];
 
@@ -320,6 +332,7 @@ int main(void) {
     light_tenants();
     brief_tenants();
     checks();
+    a_check_beside_an_equal_that_takes_turns_leaves_someone_to_run();
     time_slices();
     turns_at_the_memory();
 }
