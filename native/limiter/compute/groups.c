@@ -35,6 +35,7 @@ bool aq_merge_claim(struct aq_claim *party, const struct aq_claim *fellow, int64
         party->active_at = fellow->active_at;
         party->light = fellow->light;
         party->brief = fellow->brief;
+        party->checking = fellow->checking;
     }
     /* Each member pays for the party from where the last one left off, so the furthest account is the party's. */
     if (fellow->has_virtual_time && (!party->has_virtual_time || aq_lead(fellow->virtual_time, party->virtual_time) > 0))
@@ -42,7 +43,8 @@ bool aq_merge_claim(struct aq_claim *party, const struct aq_claim *fellow, int64
     party->has_virtual_time |= fellow->has_virtual_time;
     party->charged_until = aq_max(party->charged_until, fellow->charged_until);
     party->percent = (int)aq_min(party->percent + fellow->percent, 100);
-    struct aq_claim_tail tail = {.floor_served_until = aq_max(party->served_until, fellow->served_until), .brief = party->brief};
+    struct aq_claim_tail tail = {
+        .floor_served_until = aq_max(party->served_until, fellow->served_until), .brief = party->brief, .checking = party->checking};
     aq_read_tail(party, &tail, now);
     return watched;
 }

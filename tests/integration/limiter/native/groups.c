@@ -200,6 +200,14 @@ static void a_member_that_sleeps_through_its_turn_does_not_idle_the_gpu(void) {
     CHECK(aq_patience_with(&(struct aq_claim){0}, &party, START) >= AQ_LEASE);
 }
 
+static void a_party_checks_its_costs_if_its_latest_member_does(void) {
+    struct aq_claim idle = {.party = 1}, checker = {.party = 1, .active_at = START, .brief = true, .checking = true};
+    struct aq_claim one_way = idle, other_way = checker;
+    aq_merge_claim(&one_way, &checker, START);
+    aq_merge_claim(&other_way, &idle, START);
+    CHECK(one_way.checking && other_way.checking);
+}
+
 int main(void) {
     a_group_is_one_tenant_with_the_sum_of_its_percents();
     members_that_gain_are_never_held_back();
@@ -207,4 +215,5 @@ int main(void) {
     members_that_are_short_get_their_percent_by_turns();
     a_damaged_record_keeps_nobody_apart();
     a_member_that_sleeps_through_its_turn_does_not_idle_the_gpu();
+    a_party_checks_its_costs_if_its_latest_member_does();
 }
