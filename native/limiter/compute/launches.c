@@ -58,10 +58,8 @@ static void note_idle_gpu(struct aq_gate *gate, int64_t now) {
 }
 
 /* A rest between bursts counts only in part, since a burst can still fill a turn. */
-static void note_gap(struct aq_lane *own, int64_t now) {
-    struct aq_gate *gate = own->gate;
+static void note_gap(struct aq_gate *gate, int64_t now) {
     int64_t gap = now - gate->launched_at;
-    if (!own->behind_bus) note_idle_gpu(gate, now);
     if (gap > AQ_LONGEST_LAUNCH_GAP)
         for (const struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
             gap = aq_clamp(now - lane->drains_at, 0, aq_min(gap, AQ_QUIET_SPELL));
@@ -107,7 +105,8 @@ static bool join_open_segment(CUstream stream, struct aq_work work) {
         cost->until_sample--;
         if (gate->gpu->group) lane->open->worth += aq_worth_of(&gate->lot, cost);
         lane->work_since_door += at_most(cost);
-        note_gap(lane, now);
+        note_idle_gpu(gate, now);
+        note_gap(gate, now);
         add_launch(lane, cost->mean, now);
     }
     pthread_mutex_unlock(&gate->lock);
@@ -156,7 +155,10 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     int64_t now = aq_now();
     struct aq_cost *known = aq_find_cost(&gate->costs, aq_key_of(work));
     int64_t cost = known ? known->mean : aq_guess_cost(&gate->costs, work), longest = at_most(known);
-    note_gap(lane, now);
+    /* Behind a copy over the bus, the GPU stays idle until this launch is admitted. */
+    bool awaits_copy = !lane->open && now < gate->bus_busy_until;
+    if (!awaits_copy) note_idle_gpu(gate, now);
+    note_gap(gate, now);
     bool begins_step = aq_end_step(&gate->pace, gate->launched_at);
     if (begins_step) gate->pace.step.began_at = now;
     if (known && aq_is_checking(&gate->pace, now)) aq_doubt_cost(known);
@@ -194,7 +196,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     bool after_door = place_door(lane, longest);
     now = aq_now();
     if (begins_step) gate->pace.step.began_at = now; /* our own waits say nothing of the program */
-    if (lane->behind_bus) note_idle_gpu(gate, now);   /* the gap has lasted until the copy's end */
+    if (awaits_copy) note_idle_gpu(gate, now);
     if (!aq_open_segment(lane, work, now)) return false;
     lane->open->doors = after_door;
     lane->open->unknown = unknown;

@@ -161,21 +161,25 @@ def test_an_upload_does_not_wait_for_a_turn(machine):
     assert read_usage(tenant.record).gate_seconds == 0
 
 
-def test_a_higher_priority_does_not_hold_the_gpu_while_it_uploads_its_next_batch(machine):
-    high, tenant = machine.run("--priority high").started(), machine.run().started()
+@pytest.mark.parametrize("main", ["stream", "cuda.create_stream()"])
+def test_a_higher_priority_does_not_hold_the_gpu_while_it_uploads_its_next_batch(machine, main):
+    high, tenant = neighbours(machine, "--priority high", "")
     tenant("keep_busy('plain', 100_000)")
     high(
-        f"{COPIES}def loop():\n"
+        f"{COPIES}main, copied = {main}, cuda.get('cuEventCreate', 2)\n"
+        "def loop():\n"
         "    while True:\n"
         "        for _ in range(2): cuda.call('cuMemcpyHtoDAsync_v2', card, host, size, stream)\n"
-        "        cuda.launch(spin, 500_000, stream=stream); cuda.synchronize(); time.sleep(0.001)\n"
+        "        cuda.call('cuEventRecord', copied, stream)\n"
+        "        cuda.call('cuStreamWaitEvent', main, copied, 0)\n"
+        "        cuda.launch(spin, 500_000, stream=main); cuda.synchronize(); time.sleep(0.001)\n"
         "in_background(loop)"
     )
     eventually(lambda: read_usage(tenant.record).gpu_seconds > 0.05, seconds=40)
     assert machine.usual_percent(tenant)[0] > 70  # a hold of 2 ms in each step leaves 61
 
 
-def test_nor_while_its_kernel_waits_for_an_upload_on_another_stream(machine):
+def test_a_higher_priority_takes_no_turn_until_its_upload_on_another_stream_has_ended(machine):
     high, tenant = neighbours(machine, "--priority high", "")
     tenant("keep_busy('plain', 100_000)")
     high(
