@@ -8,7 +8,7 @@ import pytest
 from aliquot.limiter.records import read_usage
 from tests.integration.conformance.api import NOT_READY
 from tests.integration.limiter.tenants import eventually
-from tests.integration.limiter.test_competing import neighbours
+from tests.integration.limiter.test_competing import await_queue_from_before, neighbours
 
 TIMED = """
 stream = cuda.create_stream()
@@ -175,7 +175,7 @@ def test_a_higher_priority_does_not_hold_the_gpu_while_it_uploads_its_next_batch
         "        cuda.launch(spin, 500_000, stream=main); cuda.synchronize(); time.sleep(0.001)\n"
         "in_background(loop)"
     )
-    eventually(lambda: read_usage(tenant.record).gpu_seconds > 0.05, seconds=40)
+    await_queue_from_before(tenant)
     assert machine.usual_percent(tenant)[0] > 70  # a hold of 2 ms in each step leaves 61
 
 
@@ -192,7 +192,7 @@ def test_a_higher_priority_takes_no_turn_until_its_upload_on_another_stream_has_
         "    cuda.synchronize()\n"
         "    return status == 0"
     )
-    eventually(lambda: read_usage(tenant.record).gpu_seconds > 0.05, seconds=40)
+    await_queue_from_before(tenant)
     # It is about half if the last kernel is taken to be running until the keeper has seen its end.
     assert high("sum(launches_after_copy() for _ in range(200))") > 150
 
