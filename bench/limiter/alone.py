@@ -19,7 +19,7 @@ from bench.limiter.ways import WAYS
 HERE = Path(__file__).parent
 LIMIT = Share(4096)
 CAPS = (10, 25, 50, 75)
-CAPPED_WORKLOADS = ("large matmuls", "graph replay", "memory-bound", "training")
+CAPPED_WORKLOADS = ("large matmuls", "graph replay", "memory-bound", "training", "paced kernels")
 
 
 @cache

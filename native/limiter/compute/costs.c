@@ -2,7 +2,12 @@
 
 #include <stdlib.h>
 
-#define SHORTEST_WORK (1 * AQ_US)
+/* On an H200 the shortest kernels follow each other every 1.8 us, and two events around one add 2.2. */
+#define SHORTEST_WORK (2 * AQ_US)
+#define TIME_OF_EVENTS (2 * AQ_US)
+/* An event that passes sooner than this after it was recorded had no work to wait for, so it cannot time any. */
+#define LEAST_VISIBLE (1 * AQ_US)
+#define LONGEST_RECORDING (8 * AQ_US) /* beyond that the host was interrupted */
 /* A launch that takes the host longer was interrupted or had to load code, which blurs its timing. */
 #define USUAL_LAUNCH (20 * AQ_US)
 /* Work is timed about once in this much variation, so erratic work is timed always and steady work rarely. */
@@ -37,6 +42,14 @@ static void add_sample(struct aq_costs *costs, uint64_t key, int64_t sample, boo
     cost->least = aq_min(sample, cost->least + (sample - cost->least) / 32);
     cost->spread = aq_max(llabs(error), cost->spread - cost->spread / 4);
     if (cost->spread > VARIATION_PER_SAMPLE) cost->until_sample = 0;
+}
+
+struct aq_timing aq_without_events(struct aq_timing timing, int64_t recording) {
+    if (timing.elapsed - timing.starved > LEAST_VISIBLE)
+        timing.starved -= aq_clamp(recording, 0, aq_min(timing.starved, LONGEST_RECORDING));
+    /* The events' own time passes during any wait for the host. */
+    timing.starved = aq_clamp(TIME_OF_EVENTS, timing.starved, timing.elapsed);
+    return timing;
 }
 
 int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_timing timing) {

@@ -68,6 +68,9 @@ static inline int64_t aq_least_busy(struct aq_timing timing) {
     return aq_max(timing.elapsed - timing.starved - timing.disturbed, 0);
 }
 
+/* Corrects the timing of a single launch for its two events. The GPU does not wait for the launch while the host is
+ * `recording` them, but it spends a little time on them itself. */
+struct aq_timing aq_without_events(struct aq_timing timing, int64_t recording);
 /* Takes in the timing of a single launch, and returns the best estimate of it. */
 int64_t aq_learn_cost(struct aq_costs *costs, struct aq_work work, struct aq_timing timing);
 /* It is timed at its next launch, and the next undisturbed timing replaces all that was learned. */

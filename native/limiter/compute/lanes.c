@@ -158,6 +158,7 @@ bool aq_open_segment(struct aq_lane *lane, struct aq_work work, int64_t now) {
         return false;
     }
     if (was_ahead) segment->opened_at = aq_now(); /* the turn may have begun meanwhile */
+    segment->recording = aq_now() - segment->opened_at;
     lane->open = segment;
     lane->behind_bus = false;
     return true;
@@ -187,11 +188,13 @@ void aq_close_segment(struct aq_lane *lane) {
     lane->admitted = false;
     /* Streams can depend on each other unseen, so an event might land behind another's wait for the turn. */
     bool overtaken = aq_door_awaits_turn(&lane->gate->door) && !aq_is_ahead(lane);
+    int64_t began = aq_now();
     if (overtaken || AQ_ENQUEUE(lane, aq_cuda.cuEventRecord(segment->end, lane->stream)) != CUDA_SUCCESS) {
         aq_abandon_segment(lane);
         return;
     }
     segment->closed_at = aq_now() - RECORDING_TIME;
+    segment->recording += segment->closed_at - began;
     /* A launch that was slow because the driver's queue was full starved nothing. Taking that wait off a
      * first timing would leave nothing of it, and no timing beside a neighbour could prove that wrong. */
     if (segment->unknown && aq_cuda.cuEventQuery(segment->start) == CUDA_ERROR_NOT_READY)

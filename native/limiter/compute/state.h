@@ -16,6 +16,7 @@ struct aq_segment {
     struct aq_segment *next;
     CUevent start, end;
     int64_t opened_at, closed_at; /* on the host's clock */
+    int64_t recording;            /* how much of that time went into recording the events */
     int64_t predicted;
     int64_t worth; /* of its launches after the first, see groups.h */
     int64_t door_shut_before;

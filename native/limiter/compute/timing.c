@@ -9,6 +9,7 @@
 /* Beyond this age the anchor says less than the host's clock does: event times are floats, and clocks drift. */
 #define ANCHOR_LIFE AQ_SECOND
 #define DRIVER_TIME_SLICE (2500 * AQ_US)
+#define SHORTEST_INTERRUPTION (100 * AQ_US) /* a switch to a neighbour's context and back */
 #define LARGEST_DRIFT 10000 /* one part in so many */
 #define LONGEST_WATCH (50 * AQ_US)
 #define TIME_TO_SEE (4 * AQ_US) /* from a launch until the host sees the end of a kernel that does nothing */
@@ -59,7 +60,7 @@ static struct interval from_looks(const struct aq_lane *lane, const struct aq_se
 /* The most of the segment's time that can have been other tenants'. */
 static int64_t disturbance(struct aq_gate *gate, const struct aq_segment *segment, int64_t elapsed, int64_t now) {
     int64_t at_door = aq_max(aq_door_time_shut(&gate->door, now) - segment->door_shut_before, 0);
-    if (gate->shared_at < segment->opened_at - DRIVER_TIME_SLICE) return at_door;
+    if (elapsed < SHORTEST_INTERRUPTION || gate->shared_at < segment->opened_at - DRIVER_TIME_SLICE) return at_door;
     return at_door + elapsed - aq_max(elapsed / gate->sharers - DRIVER_TIME_SLICE, 0);
 }
 
@@ -107,6 +108,7 @@ static void charge_finished(struct aq_lane *lane, struct aq_segment *segment) {
     struct aq_timing timing = {elapsed, in_call ? 0 : aq_clamp(segment->closed_at - ran.start, 0, elapsed),
                                disturbance(gate, segment, elapsed, now)};
     if (!timing.disturbed) gate->pace.check.untimed -= elapsed;
+    if (single && !segment->polled) timing = aq_without_events(timing, segment->recording);
     if (segment->stood) leave_out_standing(&timing, segment, ran);
     if (!charge_stall(gate, segment, ran, aq_least_busy(timing))) {
         int64_t busy = single ? aq_learn_cost(&gate->costs, segment->work, timing)

@@ -59,7 +59,7 @@
 #define AQ_LONGEST_LAUNCH_GAP (200 * AQ_US) /* in a longer gap the host may be waiting for the GPU */
 #define AQ_LIGHT_BELOW_PERCENT 45
 #define AQ_HEAVY_ABOVE_PERCENT 60
-#define AQ_LIGHT_KEEPS_PERCENT 90 /* of its fair part; the rest pays those who take turns for its switches of context */
+#define AQ_LIGHT_KEEPS_PERCENT 85 /* of its fair part; the rest pays those who take turns for its switches of context */
 
 /* Brief work: steps that fit in one of the driver's time slices, each of which the program waits for. */
 #define AQ_BRIEF_STEP (2 * AQ_MS)

@@ -113,6 +113,18 @@ def test_work_that_is_launched_slowly_runs_beside_a_busy_tenant_without_taking_t
     assert waited[-1] == waited[-4]  # it takes turns until it is known
 
 
+def test_slowly_launched_kernels_that_were_once_shorter_are_charged_in_full(machine):
+    """They never run alone, but one that is over so soon cannot have waited for the neighbour."""
+    heavy, light = neighbours(machine, "", "")
+    heavy("keep_busy()")
+    light("def launch(ns, times): [(cuda.launch(spin, ns), time.sleep(0.0003)) for _ in range(times)]")
+    light("launch(5_000, 1000); launch(50_000, 3000); cuda.synchronize()")
+    charged, used = read_usage(light.record).gpu_seconds, machine.node.gpu_time_of(light.pid)
+    light("launch(50_000, 1000); cuda.synchronize()")
+    used = machine.node.gpu_time_of(light.pid) - used
+    assert read_usage(light.record).gpu_seconds - charged > used / 2
+
+
 def test_equal_small_servers_are_left_to_the_drivers_time_slices(machine):
     records = [actor.record for actor in busy(machine, "", "", "", work="keep_serving(MS)")]
     eventually(lambda: all(read_usage(each).gpu_seconds > 0.1 for each in records))

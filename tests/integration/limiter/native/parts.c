@@ -62,6 +62,22 @@ static void costs_ignore_what_is_not_the_kernels(void) {
     CHECK(cost->until_sample == 0);
 }
 
+static int64_t cost_of(int64_t elapsed, int64_t starved, int64_t recording) {
+    static struct aq_costs costs;
+    memset(&costs, 0, sizeof costs);
+    struct aq_timing timing = aq_without_events((struct aq_timing){elapsed, starved, 0}, recording);
+    return aq_learn_cost(&costs, aq_kernel_work(&costs, 1, 1, 1, 1), timing);
+}
+
+/* The timings are an H200's, for kernels that take 7.1 and 1.8 us when they follow each other. */
+static void a_short_kernel_costs_the_same_whether_it_was_queued_or_the_gpu_waited_for_it(void) {
+    CHECK(NEAR(cost_of(9220, 0, 2360), 7100, 300) && NEAR(cost_of(3780, 0, 2130), 1800, 300));
+    CHECK(NEAR(cost_of(12320, 7290, 2000), 7100, 300) && NEAR(cost_of(14120, 10710, 3890), 7100, 300));
+    CHECK(NEAR(cost_of(11310, 11240, 3430), 1800, 300));
+    /* A host that is held up while it records an event adds little. */
+    CHECK(cost_of(AQ_MS + 4200, AQ_MS, AQ_MS) < 13 * AQ_US);
+}
+
 static uint32_t longest_wait_for_a_sample(int64_t duration) {
     struct aq_cost cost = {.mean = duration, .samples = 100};
     static struct aq_costs costs;
@@ -117,6 +133,7 @@ int main(void) {
     credit_is_bounded_and_covers_a_half_idle_program();
     overlapping_work_is_charged_once_in_any_order();
     costs_ignore_what_is_not_the_kernels();
+    a_short_kernel_costs_the_same_whether_it_was_queued_or_the_gpu_waited_for_it();
     only_the_shortest_kernels_are_timed_more_rarely();
     the_table_agrees_with_an_array();
     the_grant_reader_survives_any_damage();

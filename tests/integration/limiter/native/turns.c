@@ -214,7 +214,7 @@ static void light_tenants(void) {
     struct aq_claim low = {.id = 3, .priority = AQ_PRIORITY_LOW};
     CHECK(aq_whom_to_wait_for(&light, &heavy, 1) < 0 && aq_whom_to_wait_for(&heavy, &light, 1) < 0);
     CHECK(aq_whom_to_wait_for(&low, &light, 1) == 0);
-    CHECK(aq_fair_percent(&light, &heavy, 1) == 23 && aq_fair_percent(&light, &low, 1) == 0);
+    CHECK(aq_fair_percent(&light, &heavy, 1) == 21 && aq_fair_percent(&light, &low, 1) == 0);
 }
 
 /* The driver gives each of two tenants a step in turn, unless it waits. Returns the first's percent of the work. */
