@@ -57,10 +57,14 @@ static struct interval from_looks(const struct aq_lane *lane, const struct aq_se
     return (struct interval){start, aq_clamp(due, earliest, now - TIME_TO_SEE)};
 }
 
+static bool ran_in_slices(const struct aq_gate *gate, const struct aq_segment *segment) {
+    return gate->shared_at >= segment->opened_at - DRIVER_TIME_SLICE;
+}
+
 /* The most of the segment's time that can have been other tenants'. */
 static int64_t disturbance(struct aq_gate *gate, const struct aq_segment *segment, int64_t elapsed, int64_t now) {
     int64_t at_door = aq_max(aq_door_time_shut(&gate->door, now) - segment->door_shut_before, 0);
-    if (elapsed < SHORTEST_INTERRUPTION || gate->shared_at < segment->opened_at - DRIVER_TIME_SLICE) return at_door;
+    if (elapsed < SHORTEST_INTERRUPTION || !ran_in_slices(gate, segment)) return at_door;
     return at_door + elapsed - aq_max(elapsed / gate->sharers - DRIVER_TIME_SLICE, 0);
 }
 
@@ -107,7 +111,7 @@ static void charge_finished(struct aq_lane *lane, struct aq_segment *segment) {
     bool single = segment->launches == 1, in_call = single && segment->work.in_call;
     struct aq_timing timing = {elapsed, in_call ? 0 : aq_clamp(segment->closed_at - ran.start, 0, elapsed),
                                disturbance(gate, segment, elapsed, now)};
-    if (!timing.disturbed) gate->pace.check.untimed -= elapsed;
+    if (!timing.disturbed && !ran_in_slices(gate, segment)) gate->pace.check.untimed -= elapsed;
     if (single && !segment->polled) timing = aq_without_events(timing, segment->recording);
     if (segment->stood) leave_out_standing(&timing, segment, ran);
     if (!charge_stall(gate, segment, ran, aq_least_busy(timing))) {

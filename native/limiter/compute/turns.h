@@ -8,8 +8,8 @@
  *
  * A brief tenant waits for each of its short steps, as a small model's server does. Among brief tenants the
  * driver's time slices serve better than turns, so one waits only while it is well ahead of another. That may be
- * because a cost is wrong, which no timing in time slices can show. So before that each in turn checks its costs:
- * the others wait until it has timed a whole step by itself.
+ * because a cost is wrong, which time slices hide for all but the shortest kernels. So before that each in turn checks
+ * its costs: the others wait until it has timed a whole step by itself.
  *
  * A booked percent is a floor. A tenant that higher priorities keep below it falls into arrears, and as
  * those grow it goes first before its equals, and then before each priority above its own. */
