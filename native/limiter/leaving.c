@@ -5,84 +5,131 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include "compute/gate.h"
+#include "draining.h"
 #include "mps.h"
 #include "process.h"
+#include "table.h"
 
-/* Whoever keeps the control daemon listens here, learns our PID from the kernel, and hangs up when it is done. */
-#define SOCKET_NAME "aliquot-leave"
+/* Both are in the pipe folder. Whoever keeps the control daemon listens at the first, learns our PID from the kernel,
+ * and hangs up once it has called `terminate_client`. We listen at the second: see aliquot/gpu/mps_drain.py. */
+#define KEEPER_SOCKET "aliquot-leave"
+#define OWN_SOCKET "member-%08x"
 #define ANSWER_MILLISECONDS 10000
-#define DRAIN_TIME (2 * AQ_SECOND)
+#define REQUEST_MILLISECONDS 1000
+/* A thread that a signal has interrupted may hold a lock that the drain needs, so it goes on after this long. */
+#define HANDLER_PATIENCE (100 * AQ_MS)
 
-enum { MOST_CONTEXTS = 64 };
-
-static struct sockaddr_un address = {.sun_family = AF_UNIX};
+static struct sockaddr_un keeper = {.sun_family = AF_UNIX}, own = {.sun_family = AF_UNIX};
 static pid_t member;
+static int listener = -1, signalled = -1;
+static _Atomic int ending_by; /* a signal whose handler has returned, or soon may */
+static _Atomic uint32_t may_end;
+static atomic_bool has_exited;
 
-/* Safe in a signal handler. */
-static void have_work_stopped(void) {
+static void have_work_terminated(void) {
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (connection < 0) return;
     struct pollfd answer = {.fd = connection, .events = POLLIN};
-    if (connect(connection, (struct sockaddr *)&address, sizeof address) == 0)
+    if (connect(connection, (struct sockaddr *)&keeper, sizeof keeper) == 0)
         while (poll(&answer, 1, ANSWER_MILLISECONDS) < 0 && errno == EINTR) continue;
     close(connection);
 }
 
-static void leave(int number) {
-    struct sigaction current;
-    /* A handler of the program's may call the one that it replaced, and expects nothing of it. */
-    if (sigaction(number, NULL, &current) != 0 || current.sa_handler != leave) return;
-    if (getpid() == member) have_work_stopped();
+static bool halt_and_drain(void) {
+    if (has_exited) return true;
+    for (int device = 0; device < aq_device_count; device++) aq_gate_halt(aq_devices[device]->gate);
+    return aq_knows_its_work() && aq_drain_work();
+}
+
+static void end_by(int number) {
+    if (getpid() == member) unlink(own.sun_path);
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, number);
     signal(number, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
     raise(number);
 }
 
-void aq_guard_signals(void) {
+static void answer_request(void) {
+    char request;
+    struct pollfd caller = {.fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK), .events = POLLIN};
+    if (caller.fd < 0) return aq_sleep(100 * AQ_MS); /* the program may be out of descriptors */
+    if (poll(&caller, 1, REQUEST_MILLISECONDS) == 1 && read(caller.fd, &request, 1) == 1 && halt_and_drain()) {
+        unlink(own.sun_path);
+        send(caller.fd, &request, 1, MSG_NOSIGNAL);
+    }
+    close(caller.fd);
+}
+
+static void *await_end(void *unused) {
+    struct pollfd both[] = {{.fd = signalled, .events = POLLIN}, {.fd = listener, .events = POLLIN}};
+    while (poll(both, AQ_COUNT(both), -1) < 0 || !both[0].revents)
+        if (both[1].revents) answer_request();
+    if (!halt_and_drain()) have_work_terminated();
+    aq_announce_change(&may_end);
+    if (ending_by) end_by(ending_by);
+    return unused;
+}
+
+static void leave(int number, siginfo_t *origin, void *unused) {
+    (void)unused;
+    struct sigaction current;
+    /* A handler of the program's may call the one that it replaced, and expects nothing of it. */
+    if (sigaction(number, NULL, &current) != 0 || current.sa_sigaction != leave) return;
+    int saved = errno;
+    /* A program that raises the signal itself, as `abort` does, must not go on. If it has put us back with
+     * `signal`, we cannot tell. */
+    bool raised = !(current.sa_flags & SA_SIGINFO) || origin->si_pid == member;
+    if (!raised) ending_by = number;
+    if (getpid() != member || eventfd_write(signalled, 1) != 0) return end_by(number);
+    int64_t until = aq_now() + (raised ? 2 * AQ_DRAIN_TIME + ANSWER_MILLISECONDS * AQ_MS : HANDLER_PATIENCE);
+    while (!may_end && aq_now() < until) aq_wait_for_change(&(struct aq_watch){&may_end, 0}, 1, until - aq_now());
+    if (raised || may_end) end_by(number);
+    errno = saved;
+}
+
+/* PIDs repeat among containers, so the name is drawn. */
+static int listen_in(const char *pipes) {
+    unsigned name = (unsigned)aq_mix((uint64_t)aq_now() + (uint64_t)member);
+    if (snprintf(own.sun_path, sizeof own.sun_path, "%s/" OWN_SOCKET, pipes, name) < (int)sizeof own.sun_path) {
+        int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+        if (bind(fd, (struct sockaddr *)&own, sizeof own) == 0 && listen(fd, SOMAXCONN) == 0) return fd;
+        close(fd);
+    }
+    own.sun_path[0] = '\0';
+    return -1;
+}
+
+void aq_guard_leaving(void) {
     static const int fatal[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
+    if (member) return;
     member = getpid();
-    snprintf(address.sun_path, sizeof address.sun_path, "%s/" SOCKET_NAME, getenv(AQ_PIPE_VARIABLE) ?: "");
+    const char *pipes = getenv(AQ_PIPE_VARIABLE);
+    if (pipes) snprintf(keeper.sun_path, sizeof keeper.sun_path, "%s/" KEEPER_SOCKET, pipes);
+    if (pipes) listener = listen_in(pipes);
+    signalled = eventfd(0, EFD_CLOEXEC);
     /* Signals that it does not handle never end a container's first process. */
-    if (member == 1) return;
-    struct sigaction ours = {.sa_handler = leave, .sa_flags = SA_ONSTACK | SA_RESTART}, current;
+    if (signalled < 0 || !aq_start_thread("aliquot-leave", await_end, NULL) || member == 1) return;
+    struct sigaction ours = {.sa_sigaction = leave, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART}, current;
     sigfillset(&ours.sa_mask);
     for (size_t i = 0; i < AQ_COUNT(fatal); i++)
         if (sigaction(fatal[i], NULL, &current) == 0 && current.sa_handler == SIG_DFL) sigaction(fatal[i], &ours, NULL);
 }
 
-static CUcontext busy[MOST_CONTEXTS];
-static size_t busy_count;
-static _Atomic uint32_t drained;
-
-static void *drain(void *unused) {
-    aq_relax_capture();
-    for (size_t i = 0; i < busy_count; i++) {
-        if (aq_cuda.cuCtxPushCurrent_v2(busy[i]) != CUDA_SUCCESS) continue;
-        aq_cuda.cuCtxSynchronize();
-        aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
-    }
-    aq_announce_change(&drained);
-    return unused;
-}
-
-static bool await_drain(void) {
-    for (int64_t until = aq_now() + DRAIN_TIME, now; !drained && (now = aq_now()) < until;)
-        aq_wait_for_change(&(struct aq_watch){&drained, 0}, 1, until - now);
-    return drained;
-}
-
-/* Waiting comes first, because every CUDA call fails once the work has been stopped, and destructors still make some. */
+/* Waiting comes first, because every CUDA call fails once the work has been terminated, and destructors still make some. */
 void aq_finish_work(void) {
     if (getpid() != member) return;
-    for (int device = 0; device < aq_device_count; device++)
-        busy_count += aq_gate_contexts(aq_devices[device]->gate, busy + busy_count, MOST_CONTEXTS - busy_count);
-    if (!busy_count) return;
-    bool started = aq_start_thread("aliquot-drain", drain, NULL);
-    if (started && await_drain()) return;
-    have_work_stopped();
-    if (started) await_drain(); /* the thread must not outlive the driver */
+    if (aq_knows_its_work() && !aq_drain_work()) {
+        have_work_terminated();
+        aq_drain_work(); /* its threads must not outlive the driver */
+    }
+    has_exited = true;
+    unlink(own.sun_path);
 }

@@ -1,8 +1,11 @@
 /* How a member of an overlap group ends. MPS may fail all of a server's clients if one of them ends while it has
- * work on the GPU, unless the control daemon's `terminate_client` has stopped that work first. */
+ * work on the GPU, so a member first stops launching and lets its work finish.
+ *
+ * The control daemon's `terminate_client` is only for work that does not finish. NVIDIA calls it safe, but on an H200
+ * it failed the other clients each time that it met a large matmul. */
 #pragma once
 
-/* From now on, a signal that would end the process has its work stopped first. */
-void aq_guard_signals(void);
-/* At exit: waits for the process's work, and has it stopped if that takes long. */
+/* From now on the process drains before a signal ends it, and when it is told that SIGKILL is coming. */
+void aq_guard_leaving(void);
+/* At exit. Launches are not halted here, since the exit handlers that follow may wait for them. */
 void aq_finish_work(void);

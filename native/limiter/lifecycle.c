@@ -101,7 +101,7 @@ static bool adopt_devices(void) {
         if (!gpu || !(gpu->gate = gpu->gate ?: aq_gate_create(gpu))) return false;
         gpu->device = device;
         if (gpu->group && !aq_mps_serves(device)) aq_do_without_mps(gpu);
-        if (gpu->group) aq_guard_signals();
+        if (gpu->group) aq_guard_leaving();
     }
     aq_add_cache(trim_graph_copies);
     aq_add_cache(aq_recount_pools);

@@ -153,7 +153,7 @@ def test_a_namespaces_group_outlasts_its_agent_and_the_deletion_of_a_busy_member
     pods.create("stays", WORKING, share, annotations={OVERLAP_ANNOTATION: "models"})
     pods.wait("stays")
     # As its container's first process it ignores SIGTERM, so the kubelet kills it in the middle of a kernel.
-    pods.create("goes", (*WORKING, "600"), share, terminationGracePeriodSeconds=4)
+    pods.create("goes", (*WORKING, "0.3"), share, terminationGracePeriodSeconds=4)
     for name in ("stays", "goes"):
         pods.wait(name)
         wait_for(lambda name=name: "working" in pods.logs(name), f"{name} to work")

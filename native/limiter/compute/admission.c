@@ -116,7 +116,7 @@ bool aq_wait_for_admission(struct aq_lane *lane, int64_t cost) {
         /* Work that stands at the door is not stuck, so that time does not wear our patience. */
         bool at_door = aq_door_is_shut(&gate->door), held = aq_is_all_ahead(lane);
         int64_t since = held ? now : arrived + aq_door_time_shut(&gate->door, now) - shut_before;
-        int64_t pause = wait_for_cap(gate, debt, cost, arrived, now), nap = pause;
+        int64_t pause = gate->halted ? AQ_LEASE : wait_for_cap(gate, debt, cost, arrived, now), nap = pause;
         if (!nap && !has_room) has_room = !(nap = wait_for_room(lane, cost, queue_limit(lane, debt), since, now));
         if ((at_door || held) && !has_room && !pause) nap = aq_max(nap, aq_min((now - arrived) / 8, LONGEST_POLL));
         struct aq_watch watch = {0};

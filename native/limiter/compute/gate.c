@@ -80,6 +80,13 @@ void aq_gate_stop(struct aq_gate *gate) {
     pthread_mutex_unlock(&gate->lock);
 }
 
+void aq_gate_halt(struct aq_gate *gate) {
+    gate->halted = true;
+    if (!aq_lock_within(&gate->lock, AQ_SECOND)) return;
+    aq_readmit_all(gate);
+    pthread_mutex_unlock(&gate->lock);
+}
+
 size_t aq_gate_contexts(struct aq_gate *gate, CUcontext *contexts, size_t most) {
     size_t count = 0;
     if (!aq_lock_within(&gate->lock, AQ_SECOND)) return 0;

@@ -15,6 +15,8 @@ struct aq_gate *aq_gate_create(struct aq_gpu *gpu);
 /* Looks for neighbours, switches the gate on or off, and charges what has finished. */
 void aq_gate_review(struct aq_gate *gate);
 void aq_gate_stop(struct aq_gate *gate);
+/* From now on launches wait for ever, while work that is queued still gets its turns. */
+void aq_gate_halt(struct aq_gate *gate);
 /* Lists the contexts that may still have work, and returns how many. */
 size_t aq_gate_contexts(struct aq_gate *gate, CUcontext *contexts, size_t most);
 

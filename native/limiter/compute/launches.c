@@ -200,7 +200,7 @@ static bool admit(struct aq_lane *lane, struct aq_work work) {
     if (!aq_open_segment(lane, work, now)) return false;
     lane->open->doors = after_door;
     lane->open->unknown = unknown;
-    lane->admitted = !alone && gate->on;
+    lane->admitted = !alone && gate->on && !gate->halted;
     lane->closers += alone;
     add_launch(lane, cost, now);
     return alone;

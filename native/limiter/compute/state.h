@@ -80,6 +80,7 @@ struct aq_gate {
     struct aq_gpu *gpu;
     uint64_t id;
     bool on, stopped;
+    atomic_bool halted; /* set without the lock */
     bool has_neighbours, has_higher, has_equal, has_lower;
     int64_t segment_work; /* a segment closes when it holds this much */
 

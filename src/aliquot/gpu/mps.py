@@ -11,6 +11,7 @@ from aliquot.core.errors import AliquotError
 from aliquot.core.gpus import GPUProcess
 from aliquot.core.mps import PIPE_VARIABLE, SERVER_MIB
 from aliquot.core.quantities import MIB
+from aliquot.gpu.mps_drain import drain
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
@@ -58,14 +59,20 @@ def _numbers(command: str, environment: Mapping[str, str]) -> list[int]:
     return [int(word) for word in ask(command, environment).split() if word.isdecimal()]
 
 
-def stop_work(pids: Collection[int], environment: Mapping[str, str]) -> list[int]:
-    """Stops the GPU work of those that are clients, and returns them. They can then be killed safely."""
+def _terminate(pids: Collection[int], environment: Mapping[str, str]) -> list[int]:
+    """Ends the GPU work of those that are clients, and returns them. A running kernel can fail the others."""
     return [
         client
         for server in _numbers("get_server_list", environment)
         for client in _numbers(f"get_client_list {server}", environment)
         if client in pids and ask(f"terminate_client {server} {client}", environment) == "0"
     ]
+
+
+def stop_work(pids: Collection[int], environment: Mapping[str, str], patience: float) -> set[int]:
+    """Makes clients safe to kill, and returns them. Work that outlasts `patience` seconds is terminated."""
+    drained = drain(Path(environment[PIPE_VARIABLE]), pids, patience)
+    return drained.union(_terminate(set(pids) - drained, environment))
 
 
 class ControlDaemon:
@@ -120,8 +127,11 @@ class ControlDaemon:
         servers = _numbers("get_server_list", self._environment)
         return [pid for server in servers for pid in _numbers(f"get_client_list {server}", self._environment)]
 
-    def stop_work(self, pids: Collection[int]) -> list[int]:
-        return stop_work(pids, self._environment)
+    def stop_work(self, pids: Collection[int], patience: float) -> set[int]:
+        return stop_work(pids, self._environment, patience)
+
+    def terminate(self, pids: Collection[int]) -> list[int]:
+        return _terminate(pids, self._environment)
 
     def has_fault(self) -> bool:
         """After a fault, the server refuses new clients until all of its old ones have gone."""

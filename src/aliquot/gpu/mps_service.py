@@ -3,25 +3,24 @@
 import logging
 import os
 import socket
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from aliquot.gpu.mps import ControlDaemon, MPSError
 from aliquot.host import linux
+from aliquot.host.sockets import peer_pid
 
 log = logging.getLogger(__name__)
 
 LEAVE_SOCKET = "aliquot-leave"
-"""In the pipe folder. A member that is about to end connects, and waits until we hang up: see leaving.c."""
+"""In the pipe folder. A member that cannot drain connects, and waits until we hang up: see leaving.c."""
 
-_PEER = struct.Struct("3i")
 _LOOK_SECONDS = 2
 
 
 class Service:
-    """Stops the work of members that are ending, and replaces a daemon that has died or failed.
+    """Terminates the work of members that are ending, and replaces a daemon that has died or failed.
 
     It belongs to one thread.
     """
@@ -58,8 +57,7 @@ class Service:
         assert self._listener is not None
         self._listener.settimeout(seconds)
         with suppress(TimeoutError, MPSError), self._listener.accept()[0] as member:
-            pid, _, _ = _PEER.unpack(member.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
-            self.daemon.stop_work([pid])
+            self.daemon.terminate([peer_pid(member)])
         if time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + _LOOK_SECONDS
             self._mend()

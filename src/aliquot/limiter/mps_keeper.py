@@ -23,6 +23,7 @@ from aliquot.limiter.state import StateDirectory
 
 LINK = "mps"
 _POLL_SECONDS = 1
+_DRAIN_SECONDS = 5
 
 
 def group_for(name: str) -> str:
@@ -56,7 +57,7 @@ def stop_work(
     """Call it before killing a tenant's processes, which could otherwise end the rest of its group."""
     with suppress(OSError, mps.MPSError):
         pipes = (state.tenant_folder(tenant) / LINK).readlink()
-        mps.stop_work(pids, {**base, PIPE_VARIABLE: str(pipes)})
+        mps.stop_work(pids, {**base, PIPE_VARIABLE: str(pipes)}, _DRAIN_SECONDS)
 
 
 def find_or_start(state: StateDirectory, allocation: Allocation) -> Path:

@@ -31,12 +31,14 @@ static bool names_server(const struct daemon *daemon, FILE *answer) {
   return false;
 }
 
-// The answer is a CUresult.
+// The answer is a CUresult. A real one that meets a large matmul fails the other clients, and this does so for any work.
 static void terminate_client(struct daemon *daemon, FILE *answer) {
   int pid = atoi(next_word()), status = 1;
   for (int seat = 0; seat < MAX_CONNECTIONS; seat++) {
     if (daemon->connections[seat].role != CLIENT || daemon->connections[seat].peer.pid != pid) continue;
-    daemon->server.board->seats[seat].terminated = true;
+    struct mps_board *board = daemon->server.board;
+    board->seats[seat].terminated = true;
+    if (board->seats[seat].busy) board->fault = true;
     status = 0;
   }
   fprintf(answer, "%d\n", status);

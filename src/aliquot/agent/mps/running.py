@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.25
 _CLIENTS_SECONDS = 10
 _BEFORE_KILL_SECONDS = 1.5
+_DRAIN_SECONDS = 1
 
 
 def _is_in_pod(pid: int, uid: str) -> bool:
@@ -76,7 +77,7 @@ class RunningServer:
         self._stopped_clients &= clients
         pids = {pid for pid in clients - self._stopped_clients if any(_is_in_pod(pid, uid) for uid in due)}
         if pids:
-            self._stopped_clients.update(self.daemon.stop_work(pids))
+            self._stopped_clients.update(self.daemon.stop_work(pids, _DRAIN_SECONDS))
 
     def stop(self) -> None:
         self._stopping.set()

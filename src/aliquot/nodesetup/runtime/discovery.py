@@ -2,9 +2,9 @@
 
 import re
 import socket
-import struct
 
 from aliquot.host.machine import Machine
+from aliquot.host.sockets import peer_pid
 from aliquot.nodesetup.journal import Runtime
 from aliquot.nodesetup.runtime.kubelet_flags import command_line, option, path_setting
 
@@ -50,8 +50,7 @@ def listener(machine: Machine, socket_path: str) -> int | None:
             connection.connect(str(machine.path(socket_path)))
         except OSError:
             return None
-        pid: int = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-    return pid or None
+        return peer_pid(connection) or None
 
 
 def _kubelet_endpoint(machine: Machine) -> str | None:
