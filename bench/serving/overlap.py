@@ -1,5 +1,6 @@
 """Overlap groups. Each case starts its processes when it is made, as those in cases.py do."""
 
+import itertools
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from bench.serving.cases import Tenant, load
 
 SMALL, LARGE, TRAINER = "small_server", "large_matmuls", "graph_trainer"
 LONGEST_SECONDS = 25
+ENDINGS_EACH = 5
 WARM_UP = 0.9
 """Members time each kernel by itself at first."""
 QUARTER = "with 25% of the threads each"
@@ -172,11 +174,15 @@ class TwoGroups(_Case):
 
 
 class Stopping(_Case):
-    """Two members are ended in the middle of large matmuls, while two others serve."""
+    """Members are ended one by one amid large matmuls, while two others serve.
+
+    It takes several, since one that happens to be waiting for its turn does no harm.
+    """
 
     def start(self):
         members = Grouped(self.system)
-        return _tenants(members, self.card, SMALL, 10, 10) + _tenants(members, self.card, LARGE, 10, 10)
+        servers = _tenants(members, self.card, SMALL, 10, 10)
+        return servers + _tenants(members, self.card, LARGE, *[8] * 2 * ENDINGS_EACH)
 
     def _kill(self, tenant):
         """As `aliquot stop` does once its grace is over."""
@@ -186,24 +192,23 @@ class Stopping(_Case):
         tenant.process.kill()
 
     def measure(self, _seconds):
-        servers, (signalled, killed), figures = self.tenants[:2], self.tenants[2:], {}
-        _start(self.tenants[2:], window(0, LONGEST_SECONDS))
-        for name, victim, end in (
-            ("SIGTERM", signalled, signalled.process.terminate),
-            ("SIGKILL", killed, lambda: self._kill(killed)),
-        ):
-            _start(servers, window(0, 1))
+        servers, victims = self.tenants[:2], self.tenants[2:]
+        ways = {"SIGTERM": lambda tenant: tenant.process.terminate(), "SIGKILL": self._kill}
+        figures = {f"harmless ends by {name}": 0 for name in ways} | {"longest end, s": 0}
+        for victim, name in zip(victims, itertools.cycle(ways), strict=False):
+            _start([victim], window(0, LONGEST_SECONDS))
+            _start(servers, window(0, 0.8))
             time.sleep(0.5)
             began = time.monotonic()
-            end()
-            figures[f"status after {name}"] = victim.process.wait()
-            figures[f"seconds to end by {name}"] = time.monotonic() - began
+            ways[name](victim)
+            victim.process.wait()
+            figures["longest end, s"] = max(figures["longest end, s"], time.monotonic() - began)
             try:
                 for server in servers:
                     server.receive()
-                figures[f"serving after {name}"] = sum(rate > 0 for rate in _rates(servers, 0.2, warm_up=0))
+                figures[f"harmless ends by {name}"] += all(_rates(servers, 0.1, warm_up=0))
             except (RuntimeError, BrokenPipeError):
-                return figures | {f"serving after {name}": 0}
+                break
         return figures
 
 
@@ -232,7 +237,7 @@ def _targets(name, ours, plain):
                 yield f"within 3 points of {percent}", abs(ours[f"at {percent}, % of alone"] - percent) <= 3
         case "overlap-stop":
             for end in ("SIGTERM", "SIGKILL"):
-                yield f"{end} ends no other member", ours.get(f"serving after {end}") == 2
+                yield f"{end} ends no other member", ours[f"harmless ends by {end}"] == ENDINGS_EACH
 
 
 def report(results):
