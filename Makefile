@@ -23,7 +23,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal --ignore tests/integration/package
 
 # These watch tenants by the clock, and mostly wait. The others run beside them, on the processor time that is left.
 CLOCKED := $(addprefix tests/integration/,conformance monitor sim \
-  $(patsubst %,limiter/test_%.py,as_bare cap competing demo graphs groups swap swap_pools))
+  $(patsubst %,limiter/test_%.py,as_bare cap competing demo graphs groups leaving swap swap_pools))
 
 test: setup
 ifdef ARGS

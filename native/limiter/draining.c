@@ -9,6 +9,7 @@
 enum { MOST_CONTEXTS = 64 };
 
 static _Atomic uint32_t begun, ended;
+static atomic_bool under_way;
 
 bool aq_knows_its_work(void) {
     for (int device = 0; device < aq_device_count; device++)
@@ -16,27 +17,38 @@ bool aq_knows_its_work(void) {
     return false;
 }
 
-static void synchronise(void) {
+static void in_each_context(void (*action)(void)) {
     for (int device = 0; device < aq_device_count; device++) {
         CUcontext contexts[MOST_CONTEXTS];
         size_t count = aq_gate_contexts(aq_devices[device]->gate, contexts, AQ_COUNT(contexts));
         for (size_t i = 0; i < count; i++) {
             if (aq_cuda.cuCtxPushCurrent_v2(contexts[i]) != CUDA_SUCCESS) continue;
-            aq_cuda.cuCtxSynchronize();
+            action();
             aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
         }
     }
 }
 
+static void ask_driver(void) { aq_cuda.cuStreamQuery(CU_STREAM_LEGACY); }
+
+/* It is refused during a capture, which it ruins, so that the program soon ends it. */
+static void synchronise(void) {
+    while (aq_cuda.cuCtxSynchronize() == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) aq_sleep(AQ_MS);
+}
+
 /* A thread of its own, because the driver's wait has no bound. */
 static void *drain(void *unused) {
     aq_relax_capture();
-    synchronise();
+    in_each_context(ask_driver);
+    under_way = true;
+    in_each_context(synchronise);
     aq_sleep(TIME_TO_LAUNCH);
-    synchronise();
+    in_each_context(synchronise);
     aq_announce_change(&ended);
     return unused;
 }
+
+bool aq_drain_is_under_way(void) { return under_way; }
 
 bool aq_drain_work(void) {
     begun++;

@@ -22,8 +22,9 @@
 #define OWN_SOCKET "member-%08x"
 #define ANSWER_MILLISECONDS 10000
 #define REQUEST_MILLISECONDS 1000
-/* A thread that a signal has interrupted may hold a lock that the drain needs, so it goes on after this long. */
-#define HANDLER_PATIENCE (100 * AQ_MS)
+#define LONGEST_ENDING (2 * AQ_DRAIN_TIME + ANSWER_MILLISECONDS * AQ_MS) /* a request may come before the signal */
+/* A thread that a signal has interrupted may hold a lock that the drain needs. If so, it goes on after this long. */
+#define HANDLER_PATIENCE (500 * AQ_MS)
 
 static struct sockaddr_un keeper = {.sun_family = AF_UNIX}, own = {.sun_family = AF_UNIX};
 static pid_t member;
@@ -78,6 +79,12 @@ static void *await_end(void *unused) {
     return unused;
 }
 
+static bool may_end_within(int64_t duration) {
+    for (int64_t until = aq_now() + duration; !may_end && aq_now() < until;)
+        aq_wait_for_change(&(struct aq_watch){&may_end, 0}, 1, until - aq_now());
+    return may_end;
+}
+
 static void leave(int number, siginfo_t *origin, void *unused) {
     (void)unused;
     struct sigaction current;
@@ -89,9 +96,10 @@ static void leave(int number, siginfo_t *origin, void *unused) {
     bool raised = !(current.sa_flags & SA_SIGINFO) || origin->si_pid == member;
     if (!raised) ending_by = number;
     if (getpid() != member || eventfd_write(signalled, 1) != 0) return end_by(number);
-    int64_t until = aq_now() + (raised ? 2 * AQ_DRAIN_TIME + ANSWER_MILLISECONDS * AQ_MS : HANDLER_PATIENCE);
-    while (!may_end && aq_now() < until) aq_wait_for_change(&(struct aq_watch){&may_end, 0}, 1, until - aq_now());
-    if (raised || may_end) end_by(number);
+    if (may_end_within(HANDLER_PATIENCE) || raised || aq_drain_is_under_way()) {
+        may_end_within(LONGEST_ENDING);
+        end_by(number);
+    }
     errno = saved;
 }
 
@@ -121,6 +129,12 @@ void aq_guard_leaving(void) {
     sigfillset(&ours.sa_mask);
     for (size_t i = 0; i < AQ_COUNT(fatal); i++)
         if (sigaction(fatal[i], NULL, &current) == 0 && current.sa_handler == SIG_DFL) sigaction(fatal[i], &ours, NULL);
+}
+
+void aq_end_if_signalled(void) {
+    if (!ending_by || getpid() != member) return;
+    may_end_within(LONGEST_ENDING);
+    end_by(ending_by);
 }
 
 /* Waiting comes first, because every CUDA call fails once the work has been terminated, and destructors still make some. */

@@ -7,5 +7,7 @@
 
 /* From now on the process drains before a signal ends it, and when it is told that SIGKILL is coming. */
 void aq_guard_leaving(void);
-/* At exit. Launches are not halted here, since the exit handlers that follow may wait for them. */
+/* First at exit, which a program can reach while it drains for a signal. */
+void aq_end_if_signalled(void);
+/* Last at exit. Launches are not halted here, since the exit handlers that follow may wait for them. */
 void aq_finish_work(void);

@@ -65,6 +65,7 @@ static void *keep_house(void *unused) {
 /* Runs before the driver's own exit handlers, which none of our threads may outlive inside the driver. */
 static void stop_threads(void) {
     if (!aq_limiting()) return;
+    aq_end_if_signalled();
     exiting = true;
     aq_stop_swapping();
     if (aq_lock_within(&housekeeping, AQ_SECOND)) pthread_mutex_unlock(&housekeeping);

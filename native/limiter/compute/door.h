@@ -23,7 +23,7 @@ struct aq_door {
     struct aq_neighbours *neighbours;
     char *pages;
     bool taken[AQ_DOOR_WORDS];
-    atomic_bool has_doorman;
+    atomic_bool has_doorman, stays_open;
     /* Total time shut. While shut, it holds that total less the current time, which is negative. */
     _Atomic int64_t time_shut;
     _Atomic uint32_t turn_wanted, openings;

@@ -28,10 +28,12 @@ static void *mind_door(void *argument) {
         struct aq_record_head *head = &door->gpu->file.record->head;
         int64_t now = aq_now();
         /* The keeper may be stuck behind a call, such as a free, that waits for the very work that it holds. */
-        if (aq_door_awaits_turn(door) && now > door->keeper_due_at + AQ_KEEPER_LATE) aq_door_begin_turn(door);
+        bool keeper_is_late = now > door->keeper_due_at + AQ_KEEPER_LATE;
+        if (aq_door_awaits_turn(door) && (keeper_is_late || door->stays_open)) aq_door_begin_turn(door);
         aq_snapshot_neighbours(door->neighbours, door->gpu->priority + 1, now, &snapshot);
         struct aq_claim self = aq_own_claim(door->gpu, door->id, &snapshot, now);
-        int blocker = has_higher(&self, &snapshot) ? aq_whom_to_yield_to(&self, snapshot.claims, snapshot.count) : -1;
+        bool may_shut = has_higher(&self, &snapshot) && !door->stays_open;
+        int blocker = may_shut ? aq_whom_to_yield_to(&self, snapshot.claims, snapshot.count) : -1;
         aq_door_set_shut(door, head, blocker >= 0, now);
         if (blocker >= 0) {
             aq_wait_for_change(&snapshot.watches[blocker], 1, aq_patience_with(&self, &snapshot.claims[blocker], now));

@@ -41,7 +41,6 @@ struct aq_fellows aq_look_at_fellows(struct aq_gate *gate, int64_t now) {
         if (!other->present || other->group != gpu->group) continue;
         fellows.crowded |= now - other->launched_at < AQ_SECOND;
         if (!own || other->party != own) continue;
-        fellows.present = true;
         fellows.launched_at = aq_max(fellows.launched_at, aq_min(other->launched_at, now));
         if (now - other->launched_at < AQ_SECOND) party[count++] = other;
     }

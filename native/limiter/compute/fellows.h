@@ -4,7 +4,6 @@
 #include "state.h"
 
 struct aq_fellows {
-    bool present;        /* its party has another member */
     bool crowded;        /* another member of its group has launched of late */
     int64_t launched_at; /* the latest launch by another member of its party */
 };

@@ -62,7 +62,8 @@ void aq_gate_review(struct aq_gate *gate) {
         for (struct aq_timer *timer = gate->timers; timer; timer = timer->next) doorless |= timer->door.unavailable;
         gate->segment_work = gate->has_higher && doorless ? AQ_QUEUE_WITHOUT_DOOR / 2 : AQ_SEGMENT_WORK;
         if (!present) gate->fair_cap = 0;
-        switch_gate(gate, present || fellows.present || gate->gpu->cap);
+        /* A member's own processes are clients of one server too, and only a gate can halt one that is ending. */
+        switch_gate(gate, present || gate->gpu->group || gate->gpu->cap);
         charge_leftovers(gate, aq_now() - AQ_LEASE);
         /* Work can come to the door long after its turn was given up, if it had something else to wait for. */
         if (aq_door_stops_work(&gate->door)) pthread_cond_signal(&gate->keeper_needed);
@@ -81,7 +82,7 @@ void aq_gate_stop(struct aq_gate *gate) {
 }
 
 void aq_gate_halt(struct aq_gate *gate) {
-    gate->halted = true;
+    gate->halted = gate->door.stays_open = true;
     if (!aq_lock_within(&gate->lock, AQ_SECOND)) return;
     aq_readmit_all(gate);
     pthread_mutex_unlock(&gate->lock);

@@ -1,5 +1,5 @@
 /* The gate that all GPU work passes: it holds the tenant to its cap and makes it take turns.
- * It is off, and costs one load per launch, for an uncapped tenant alone on its card. */
+ * It is off, and costs one load per launch, for an uncapped tenant alone on its card and in no group. */
 #pragma once
 
 #include "driver.h"
@@ -15,7 +15,7 @@ struct aq_gate *aq_gate_create(struct aq_gpu *gpu);
 /* Looks for neighbours, switches the gate on or off, and charges what has finished. */
 void aq_gate_review(struct aq_gate *gate);
 void aq_gate_stop(struct aq_gate *gate);
-/* From now on launches wait for ever, while work that is queued still gets its turns. */
+/* From now on launches wait for ever, and work that is queued waits for nobody. */
 void aq_gate_halt(struct aq_gate *gate);
 /* Lists the contexts that may still have work, and returns how many. */
 size_t aq_gate_contexts(struct aq_gate *gate, CUcontext *contexts, size_t most);

@@ -220,8 +220,9 @@ AQ_RARE static struct aq_lane *enter_anew(CUstream stream, struct aq_work work) 
     struct aq_lane *lane = lock_lane(stream, INT64_MAX);
     if (!lane) return NULL;
     CUstreamCaptureMode mode = aq_relax_capture();
-    if (work.over_bus) let_copy_pass(lane, work.shape);
-    bool closes = !work.over_bus && admit(lane, work);
+    bool passes = work.over_bus && !lane->gate->halted;
+    if (passes) let_copy_pass(lane, work.shape);
+    bool closes = !passes && admit(lane, work);
     aq_restore_capture(mode);
     pthread_mutex_unlock(&lane->gate->lock);
     return closes ? lane : NULL;

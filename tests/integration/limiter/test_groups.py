@@ -1,18 +1,13 @@
 """Overlap groups on one machine. native/groups.c has the exact rules for their turns."""
 
-import json
 import os
-import signal
-from pathlib import Path
 
 import pytest
 
 from aliquot.core.mps import PIPE_VARIABLE
-from aliquot.gpu.mps_drain import MEMBER_SOCKETS
-from aliquot.limiter import mps_keeper
 from tests.integration.limiter.tenants import eventually
 
-ILLEGAL_ADDRESS, CLIENT_TERMINATED = 700, 810
+ILLEGAL_ADDRESS = 700
 LONG_KERNEL = "cuda.launch(spin, 600_000 * MS)"
 WORKS = "status_of(lambda: (cuda.launch(spin, MS), cuda.synchronize()))"
 
@@ -51,79 +46,6 @@ def test_two_groups_and_another_tenant_share_a_card_and_members_overlap(machine)
         return all(usage.gate_seconds > 0.1 and usage.gpu_seconds > 0.1 for usage in usages)
 
     eventually(all_have_waited_for_turns)
-
-
-def members(machine, *groups):
-    """The limiter knows of a member's work once it has seen the others."""
-    actors = [machine.run(f"--overlap {group}") for group in groups]
-    for actor in actors:
-        actor.started()
-    for actor in actors:
-        eventually(lambda actor=actor: actor(WORKS) == 0 and gpu_seconds(machine, actor) > 0)
-    return actors
-
-
-def prepare_kill(machine, actor):
-    mps_keeper.stop_work(machine.state, actor.tenant, [actor.pid], machine.node.environment())
-
-
-def tell(actor, source):
-    """For what gives no answer."""
-    actor.process.stdin.write(json.dumps(source).encode() + b"\n")
-
-
-def stop_without_grace(machine, actor):
-    tenant = actor.tenant
-    actor.process.terminate()
-    mps_keeper.stop_work(machine.state, tenant, [actor.pid], machine.node.environment())
-    actor.process.kill()
-
-
-ENDINGS = {
-    "a signal": (lambda _, actor: actor.process.terminate(), [-signal.SIGTERM]),
-    "a signal of its own": (lambda _, actor: tell(actor, "os.kill(os.getpid(), 1); sys.exit(0)"), [-1]),
-    "a kill": (
-        lambda machine, actor: (prepare_kill(machine, actor), actor.process.kill()),
-        [-signal.SIGKILL],
-    ),
-    "no grace": (stop_without_grace, [-signal.SIGTERM, -signal.SIGKILL]),
-}
-
-
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_a_member_that_is_ended_while_it_keeps_launching_ends_no_other(machine, ending):
-    survivor, victim = members(machine, "a", "a")
-    pipes, (end, statuses) = pipes_of(survivor), ENDINGS[ending]
-    victim("keep_busy('stream', 300 * MS); keep_busy('plain', MS // 10); time.sleep(0.1)")
-    end(machine, victim)
-    assert victim.process.wait() in statuses
-    eventually(lambda: clients(machine, pipes) == [survivor.pid])
-    assert survivor(WORKS) == 0
-
-
-def test_a_member_that_exits_in_the_middle_of_a_kernel_ends_no_other_and_leaves_no_socket(machine):
-    survivor, leaving = members(machine, "a", "a")
-    pipes = pipes_of(survivor)
-    tell(leaving, "cuda.launch(spin, 500 * MS); sys.exit(0)")
-    assert leaving.process.wait() == 0
-    eventually(lambda: clients(machine, pipes) == [survivor.pid])
-    assert (survivor(WORKS), len(list(Path(pipes).glob(MEMBER_SOCKETS)))) == (0, 1)
-
-
-def test_members_whose_kernels_never_finish_still_end(machine):
-    signalled, leaving, killed = members(machine, "a", "b", "c")
-    for actor in (signalled, leaving, killed):
-        actor(LONG_KERNEL)
-    tell(leaving, "sys.exit(0)")
-    signalled.process.terminate()
-    prepare_kill(machine, killed)
-    assert killed("status_of(cuda.synchronize)") == CLIENT_TERMINATED
-    assert (signalled.process.wait(), leaving.process.wait()) == (-signal.SIGTERM, 0)
-
-
-def gpu_seconds(machine, actor):
-    (tenant,) = (each for each in machine.state.tenants() if each.allocation.tenant == actor.tenant)
-    return sum(usage.gpu_seconds for usage in tenant.usage.values())
 
 
 def test_a_fault_ends_nobody_outside_its_group_which_recovers_although_a_member_lingers(machine):

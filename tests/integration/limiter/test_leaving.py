@@ -1,0 +1,147 @@
+"""How a member of an overlap group ends without failing the others."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from aliquot.gpu.mps_drain import MEMBER_SOCKETS
+from aliquot.limiter import mps_keeper
+from aliquot.limiter.records import read_usage
+from tests.integration.limiter.tenants import eventually
+from tests.integration.limiter.test_groups import LONG_KERNEL, WORKS, clients, pipes_of
+
+CLIENT_TERMINATED = 810
+
+
+@pytest.fixture
+def machine(machine_with):
+    return machine_with("1xT4")
+
+
+def gated(actor):
+    record = actor.record
+    before = read_usage(record).gpu_seconds
+    eventually(lambda: actor(WORKS) == 0 and read_usage(record).gpu_seconds > before)
+    return actor
+
+
+def members(machine, *groups, flags=""):
+    actors = [machine.run(f"--overlap {group} {flags}") for group in groups]
+    return [gated(actor.started()) for actor in actors]
+
+
+def assert_unharmed(machine, survivor):
+    pipes = pipes_of(survivor)
+    eventually(lambda: clients(machine, pipes) == [survivor.pid])
+    assert survivor(WORKS) == 0
+
+
+def prepare_kill(machine, actor):
+    mps_keeper.stop_work(machine.state, actor.tenant, [actor.pid], machine.node.environment())
+
+
+def tell(actor, source):
+    """For what gives no answer."""
+    actor.process.stdin.write(json.dumps(source).encode() + b"\n")
+
+
+def stop_without_grace(machine, actor):
+    tenant = actor.tenant
+    actor.process.terminate()
+    mps_keeper.stop_work(machine.state, tenant, [actor.pid], machine.node.environment())
+    actor.process.kill()
+
+
+ENDINGS = {
+    "a signal": (lambda _, actor: actor.process.terminate(), [-signal.SIGTERM]),
+    "a signal of its own": (lambda _, actor: tell(actor, "os.kill(os.getpid(), 1); sys.exit(0)"), [-1]),
+    "a kill": (
+        lambda machine, actor: (prepare_kill(machine, actor), actor.process.kill()),
+        [-signal.SIGKILL],
+    ),
+    "no grace": (stop_without_grace, [-signal.SIGTERM, -signal.SIGKILL]),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_member_that_is_ended_while_it_keeps_launching_ends_no_other(machine, ending):
+    survivor, victim = members(machine, "a", "a")
+    end, statuses = ENDINGS[ending]
+    victim("keep_busy('stream', 300 * MS); keep_busy('plain', MS // 10); time.sleep(0.1)")
+    end(machine, victim)
+    assert victim.process.wait() in statuses
+    assert_unharmed(machine, survivor)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "libc.sleep(100); os._exit(0)",
+        "cuda.synchronize(); os._exit(0)",
+        "keep_busy('stream', 300 * MS); libc.sleep(100); libc.exit(0)",
+        "cuda.call('cuStreamBeginCapture_v2', cuda.create_stream(), api.GLOBAL); libc.sleep(100)",
+    ],
+)
+def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machine, program):
+    survivor, victim = members(machine, "a", "a")
+    victim("libc = ctypes.CDLL(None); cuda.launch(spin, 1500 * MS, stream=cuda.create_stream())")
+    tell(victim, program)
+    time.sleep(0.1)
+    victim.process.terminate()
+    assert victim.process.wait() == -signal.SIGTERM
+    assert_unharmed(machine, survivor)
+
+
+def test_a_process_of_the_only_member_ends_none_of_its_others(machine):
+    survivor = machine.run("--mps").started()
+    victim = gated(survivor.sibling().started())
+    victim("keep_busy('stream', 50 * MS); time.sleep(0.1)")
+    victim.process.terminate()
+    assert victim.process.wait() == -signal.SIGTERM
+    assert_unharmed(machine, survivor)
+
+
+def test_work_that_stands_at_the_door_of_a_busy_higher_priority_is_let_through(machine):
+    high = machine.run("--priority high").started()
+    survivor, victim = members(machine, "a", "a", flags="--priority low")
+    victim("keep_busy('stream', 5 * MS); time.sleep(0.3)")
+    high("keep_busy(); time.sleep(0.3)")
+    prepare_kill(machine, victim)
+    victim.kill()
+    high.kill()
+    assert_unharmed(machine, survivor)
+
+
+def test_a_member_that_has_drained_starts_no_more_copies(machine):
+    (victim,) = members(machine, "a")
+    victim(
+        "copies, device, host = [], cuda.allocate(MIB), cuda.get('cuMemHostAlloc', MIB, 0)\n"
+        "def upload():\n"
+        "    while True: copies.append(cuda.call('cuMemcpyHtoD_v2', device, host, MIB))\n"
+        "in_background(upload); time.sleep(0.1)"
+    )
+    prepare_kill(machine, victim)
+    before = victim("len(copies)")
+    assert 0 < before <= victim("time.sleep(0.2); len(copies)") <= before + 1
+
+
+def test_a_member_that_exits_in_the_middle_of_a_kernel_ends_no_other_and_leaves_no_socket(machine):
+    survivor, leaving = members(machine, "a", "a")
+    tell(leaving, "cuda.launch(spin, 500 * MS); sys.exit(0)")
+    assert leaving.process.wait() == 0
+    assert_unharmed(machine, survivor)
+    assert len(list(Path(pipes_of(survivor)).glob(MEMBER_SOCKETS))) == 1
+
+
+def test_members_whose_kernels_never_finish_still_end(machine):
+    signalled, leaving, killed = members(machine, "a", "b", "c")
+    for actor in (signalled, leaving, killed):
+        actor(LONG_KERNEL)
+    tell(leaving, "sys.exit(0)")
+    signalled.process.terminate()
+    prepare_kill(machine, killed)
+    assert killed("status_of(cuda.synchronize)") == CLIENT_TERMINATED
+    assert (signalled.process.wait(), leaving.process.wait()) == (-signal.SIGTERM, 0)
