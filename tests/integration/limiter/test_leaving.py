@@ -13,7 +13,7 @@ from aliquot.limiter.records import read_usage
 from tests.integration.limiter.tenants import eventually
 from tests.integration.limiter.test_groups import LONG_KERNEL, WORKS, clients, pipes_of
 
-CLIENT_TERMINATED = 810
+MS, CLIENT_TERMINATED = 1_000_000, 810
 
 
 @pytest.fixture
@@ -31,6 +31,17 @@ def gated(actor):
 def members(machine, *groups, flags=""):
     actors = [machine.run(f"--overlap {group} {flags}") for group in groups]
     return [gated(actor.started()) for actor in actors]
+
+
+def keep_launching(actor, *lengths):
+    """Each length has a thread and a grid of its own, or the gate would take long kernels for short ones."""
+    actor(
+        "def launch_for_ever(nanoseconds, blocks, stream):\n"
+        "    while True: cuda.launch(spin, nanoseconds, blocks=blocks, stream=stream)\n"
+        f"for blocks, length in enumerate({lengths}, 2):\n"
+        "    in_background(lambda own=(length, blocks, cuda.create_stream()): launch_for_ever(*own))\n"
+        "time.sleep(0.2)"
+    )
 
 
 def assert_unharmed(machine, survivor):
@@ -70,7 +81,7 @@ ENDINGS = {
 def test_a_member_that_is_ended_while_it_keeps_launching_ends_no_other(machine, ending):
     survivor, victim = members(machine, "a", "a")
     end, statuses = ENDINGS[ending]
-    victim("keep_busy('stream', 300 * MS); keep_busy('plain', MS // 10); time.sleep(0.1)")
+    keep_launching(victim, 100 * MS, MS // 10)
     end(machine, victim)
     assert victim.process.wait() in statuses
     assert_unharmed(machine, survivor)
@@ -81,12 +92,13 @@ def test_a_member_that_is_ended_while_it_keeps_launching_ends_no_other(machine, 
     [
         "libc.sleep(100); os._exit(0)",
         "cuda.synchronize(); os._exit(0)",
-        "keep_busy('stream', 300 * MS); libc.sleep(100); libc.exit(0)",
+        "libc.sleep(100); libc.exit(0)",
         "cuda.call('cuStreamBeginCapture_v2', cuda.create_stream(), api.GLOBAL); libc.sleep(100)",
     ],
 )
 def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machine, program):
     survivor, victim = members(machine, "a", "a")
+    keep_launching(victim, 20 * MS)
     victim("libc = ctypes.CDLL(None); cuda.launch(spin, 1500 * MS, stream=cuda.create_stream())")
     tell(victim, program)
     time.sleep(0.1)
@@ -98,7 +110,7 @@ def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machi
 def test_a_process_of_the_only_member_ends_none_of_its_others(machine):
     survivor = machine.run("--mps").started()
     victim = gated(survivor.sibling().started())
-    victim("keep_busy('stream', 50 * MS); time.sleep(0.1)")
+    keep_launching(victim, 50 * MS)
     victim.process.terminate()
     assert victim.process.wait() == -signal.SIGTERM
     assert_unharmed(machine, survivor)
@@ -107,7 +119,7 @@ def test_a_process_of_the_only_member_ends_none_of_its_others(machine):
 def test_work_that_stands_at_the_door_of_a_busy_higher_priority_is_let_through(machine):
     high = machine.run("--priority high").started()
     survivor, victim = members(machine, "a", "a", flags="--priority low")
-    victim("keep_busy('stream', 5 * MS); time.sleep(0.3)")
+    keep_launching(victim, 5 * MS)
     high("keep_busy(); time.sleep(0.3)")
     prepare_kill(machine, victim)
     victim.kill()
