@@ -1,14 +1,12 @@
 """Telling members of an overlap group that they are about to be killed. The other end is in leaving.c."""
 
-import os
 import socket
 import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from aliquot.host import linux
-from aliquot.host.sockets import peer_pid
+from aliquot.host.sockets import peer_pid, pinned
 
 MEMBER_SOCKETS = "member-*"
 """In the pipe folder, one for each process. A byte asks it to drain, and it answers with one when it has."""
@@ -16,12 +14,9 @@ MEMBER_SOCKETS = "member-*"
 
 def _connect(path: Path, connection: socket.socket) -> None:
     """Members can write in the folder, so no link in it is followed."""
-    handle = os.open(path, linux.O_PATH | os.O_NOFOLLOW)
-    try:
+    with pinned(path) as address:
         connection.setblocking(False)
-        connection.connect(f"/proc/self/fd/{handle}")
-    finally:
-        os.close(handle)
+        connection.connect(str(address))
 
 
 def drain(pipes: Path, pids: Collection[int], seconds: float) -> set[int]:

@@ -1,15 +1,12 @@
 """One overlap group's control daemon, kept in working order."""
 
 import logging
-import os
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from aliquot.gpu.mps import ControlDaemon, MPSError
-from aliquot.host import linux
-from aliquot.host.sockets import peer_pid
+from aliquot.host.sockets import peer_pid, pinned
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +41,8 @@ class Service:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
         if self._multi_user:
-            handle = os.open(path, linux.O_PATH | os.O_NOFOLLOW)
-            try:
-                Path(f"/proc/self/fd/{handle}").chmod(0o666)
-            finally:
-                os.close(handle)
+            with pinned(path) as own:
+                own.chmod(0o666)
         listener.listen(socket.SOMAXCONN)
         return listener
 
