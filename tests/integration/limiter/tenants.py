@@ -44,8 +44,12 @@ class Actor:
         self.pid = self.process.pid
         machine.actors.append(self)
 
-    def __call__(self, source):
+    def tell(self, source):
+        """Does not wait, for what blocks or gives no answer."""
         self.process.stdin.write(json.dumps(source).encode() + b"\n")
+
+    def __call__(self, source):
+        self.tell(source)
         assert select.select([self.process.stdout], [], [], 60)[0], f"no answer to {source}"
         line = self.process.stdout.readline()
         assert line, f"ended with {self.process.wait()} at {source}"
@@ -64,7 +68,7 @@ class Actor:
         """Whether `aliquot run`, which may have been stopped, comes to start the actor."""
         self.process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):
-            self.process.stdin.write(b'"None"\n')
+            self.tell("None")
         return bool(self.process.stdout.readline())
 
     def sibling(self, **variables):

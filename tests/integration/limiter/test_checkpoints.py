@@ -67,7 +67,7 @@ def test_a_checkpointed_process_can_exit(machine):
     target = holder(machine, "--compute 50")
     target("cuda.launch(spin, MS)")
     take(target, target, "Lock", "Checkpoint")
-    target.process.stdin.write(b'"ctypes.CDLL(None).exit(7)"\n')
+    target.tell("ctypes.CDLL(None).exit(7)")
     assert target.process.wait(20) == 7
 
 

@@ -1,6 +1,5 @@
 """How a member of an overlap group ends without failing the others."""
 
-import json
 import signal
 import time
 from pathlib import Path
@@ -54,11 +53,6 @@ def prepare_kill(machine, actor):
     mps_keeper.stop_work(machine.state, actor.tenant, [actor.pid], machine.node.environment())
 
 
-def tell(actor, source):
-    """For what gives no answer."""
-    actor.process.stdin.write(json.dumps(source).encode() + b"\n")
-
-
 def stop_without_grace(machine, actor):
     tenant = actor.tenant
     actor.process.terminate()
@@ -68,7 +62,7 @@ def stop_without_grace(machine, actor):
 
 ENDINGS = {
     "a signal": (lambda _, actor: actor.process.terminate(), [-signal.SIGTERM]),
-    "a signal of its own": (lambda _, actor: tell(actor, "os.kill(os.getpid(), 1); sys.exit(0)"), [-1]),
+    "a signal of its own": (lambda _, actor: actor.tell("os.kill(os.getpid(), 1); sys.exit(0)"), [-1]),
     "a kill": (
         lambda machine, actor: (prepare_kill(machine, actor), actor.process.kill()),
         [-signal.SIGKILL],
@@ -100,7 +94,7 @@ def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machi
     survivor, victim = members(machine, "a", "a")
     keep_launching(victim, 20 * MS)
     victim("libc = ctypes.CDLL(None); cuda.launch(spin, 1500 * MS, stream=cuda.create_stream())")
-    tell(victim, program)
+    victim.tell(program)
     time.sleep(0.1)
     victim.process.terminate()
     assert victim.process.wait() == -signal.SIGTERM
@@ -142,7 +136,7 @@ def test_a_member_that_has_drained_starts_no_more_copies(machine):
 
 def test_a_member_that_exits_in_the_middle_of_a_kernel_ends_no_other_and_leaves_no_socket(machine):
     survivor, leaving = members(machine, "a", "a")
-    tell(leaving, "cuda.launch(spin, 500 * MS); sys.exit(0)")
+    leaving.tell("cuda.launch(spin, 500 * MS); sys.exit(0)")
     assert leaving.process.wait() == 0
     assert_unharmed(machine, survivor)
     assert len(list(Path(pipes_of(survivor)).glob(MEMBER_SOCKETS))) == 1
@@ -152,7 +146,7 @@ def test_members_whose_kernels_never_finish_still_end(machine):
     signalled, leaving, killed = members(machine, "a", "b", "c")
     for actor in (signalled, leaving, killed):
         actor(LONG_KERNEL)
-    tell(leaving, "sys.exit(0)")
+    leaving.tell("sys.exit(0)")
     signalled.process.terminate()
     prepare_kill(machine, killed)
     assert killed("status_of(cuda.synchronize)") == CLIENT_TERMINATED

@@ -74,11 +74,6 @@ class Cards:
         return self.machine.node.memory_of(actor and actor.pid, gpu=gpu) // MIB
 
 
-def ask(actor, source):
-    """For a call that blocks. `answer` has the rest."""
-    actor.process.stdin.write(json.dumps(source).encode() + b"\n")
-
-
 def has_answered(actor, seconds=0):
     return bool(select.select([actor.process.stdout], [], [], seconds)[0])
 
@@ -165,7 +160,7 @@ def test_a_swap_goes_on_during_a_capture_and_gives_way_to_a_kernel_that_waits(pa
     )
 
     a("cuda.launch(cuda.function(module, 'wait_for'), address, stream=stream); buffers[0].write(8)")
-    ask(b, "intact()")
+    b.tell("intact()")
     eventually(lambda: cards.swapping("a").stuck)
     assert (has_answered(b), cards.swapping("a").on_host) == (False, 0)
     a("cuda.launch(cuda.function(module, 'set_flag'), address)")
@@ -184,14 +179,14 @@ def test_a_stopped_borrower_delays_only_borrowers_and_new_bookings(machine):
     assert running("len(fill(2 * MIB))") == 25
 
     newcomer = cards.tenant("new", 128 + MARGIN)
-    ask(newcomer, "start(); len(fill(2 * MIB))")
+    newcomer.tell("start(); len(fill(2 * MIB))")
     eventually(lambda: cards.swapping("a").stuck and cards.swapping("b").stuck)
     assert (has_answered(newcomer), cards.on_card(newcomer)) == (False, 0)
     b.process.send_signal(signal.SIGCONT)
     assert answer(newcomer) == 14 + MARGIN // 2
     assert cards.on_card() <= cards.size
 
-    ask(b, "intact()")
+    b.tell("intact()")
     eventually(lambda: cards.swapping("b").waiting)
     record = cards.state.record_path("b", cards.uuids[0])
     assert not records.supply_figure(record, cards.usage("b"), 0), "what is on its way in is not in NVML yet"
@@ -205,14 +200,14 @@ def test_a_tenant_that_is_stopped_in_the_middle_of_a_swap_costs_no_guarantee(mac
     actors = [cards.tenant(name, CONTEXT, CONTEXT + 512) for name in "ab"] + [cards.tenant("running", 150)]
     a, b, running = (actor.started() for actor in actors)
     a("take(512)")
-    ask(b, "take(512) and intact()")
+    b.tell("take(512) and intact()")
     eventually(lambda: cards.swapping("a").on_host)
     stop(a)
     assert running("len(fill(2 * MIB))") == 25
     a.process.send_signal(signal.SIGCONT)
     assert answer(b)
 
-    ask(a, "intact()")
+    a.tell("intact()")
     eventually(lambda: cards.swapping("a").bytes_in)
     a.kill()
     assert b("intact()")
@@ -224,11 +219,11 @@ def test_a_call_that_comes_as_an_idle_tenant_leaves_does_not_make_it_count_as_bu
     a, b = (cards.tenant(name, CONTEXT, CONTEXT + 512).started() for name in "ab")
     a("take(512) and intact()")
     time.sleep(1.2)  # longer than the slowest swap out and back
-    ask(b, "take(512) and intact()")
+    b.tell("take(512) and intact()")
     while not (cards.swapping("a").on_host or has_answered(b)):
         pass
     stop(a)
-    ask(a, "buffers[0].write(7); intact()")
+    a.tell("buffers[0].write(7); intact()")
     a.process.send_signal(signal.SIGCONT)
     assert [answer(a), answer(b), a("intact()")] == [True] * 3
     assert cards.busy_until("a") < time.monotonic() + 0.5
@@ -247,7 +242,7 @@ def test_an_idle_tenant_gives_all_that_is_lacking_even_if_it_takes_the_room_to_b
     b = cards.process("b").started()
     a("[take(8) for _ in range(32)]")
     for _ in range(3):
-        ask(b, "(buffers or [take(8) for _ in range(32)]) and intact()")
+        b.tell("(buffers or [take(8) for _ in range(32)]) and intact()")
         assert answer(b)
         assert cards.on_card() <= cards.size
         assert a("intact()")
