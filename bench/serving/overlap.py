@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 from aliquot.limiter import mps_keeper
 from aliquot.limiter.state import StateDirectory
@@ -173,6 +174,23 @@ class TwoGroups(_Case):
         }
 
 
+def end_amid_work(end, victim, servers, seconds=0.8):
+    """Ends a busy victim while the servers serve for that long. Gives how long it took, and if they lived."""
+    _start([victim], window(0, LONGEST_SECONDS))
+    _start(servers, window(0, seconds))
+    time.sleep(0.5)
+    began = time.monotonic()
+    end()
+    victim.process.wait()
+    took = time.monotonic() - began
+    try:
+        for server in servers:
+            server.receive()
+        return took, all(_rates(servers, 0.1, warm_up=0))
+    except (RuntimeError, BrokenPipeError):
+        return took, False
+
+
 class Stopping(_Case):
     """Members are ended one by one amid large matmuls, while two others serve.
 
@@ -196,19 +214,11 @@ class Stopping(_Case):
         ways = {"SIGTERM": lambda tenant: tenant.process.terminate(), "SIGKILL": self._kill}
         figures = {f"harmless ends by {name}": 0 for name in ways} | {"longest end, s": 0}
         for victim, name in zip(victims, itertools.cycle(ways), strict=False):
-            _start([victim], window(0, LONGEST_SECONDS))
-            _start(servers, window(0, 0.8))
-            time.sleep(0.5)
-            began = time.monotonic()
-            ways[name](victim)
-            victim.process.wait()
-            figures["longest end, s"] = max(figures["longest end, s"], time.monotonic() - began)
-            try:
-                for server in servers:
-                    server.receive()
-                figures[f"harmless ends by {name}"] += all(_rates(servers, 0.1, warm_up=0))
-            except (RuntimeError, BrokenPipeError):
+            took, harmless = end_amid_work(partial(ways[name], victim), victim, servers)
+            figures["longest end, s"] = max(figures["longest end, s"], took)
+            if not harmless:
                 break
+            figures[f"harmless ends by {name}"] += 1
         return figures
 
 

@@ -1,5 +1,7 @@
 """Measure four small servers as the pods of one overlap group, beside the same four under plain MPS.
 
+Then delete two of the pods amid large matmuls, while the others serve.
+
 Needs a packed development cluster with GPUS=host. Its image has this machine's Python, so the pods can
 borrow this machine's PyTorch.
 """
@@ -11,10 +13,12 @@ import json
 import shutil
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from aliquot.api.overlap import OVERLAP_ANNOTATION
+from aliquot.kube.kinds import PODS
 from bench.limiter.report import _table
 from bench.limiter.systems import MPS, SCRATCH, Aliquot, Bare
 from bench.serving import overlap
@@ -28,6 +32,8 @@ ANNOTATIONS = {OVERLAP_ANNOTATION: "servers"}
 LIMITS = {"nvidia.com/gpumem": "8Gi", "nvidia.com/gpucores": 25}
 """A pod bursts by default."""
 NAMES = [f"server-{number}" for number in range(4)]
+DELETED = NAMES[2:]
+GRACE_SECONDS = 3
 
 
 class InPods(Bare):
@@ -35,8 +41,8 @@ class InPods(Bare):
 
     name = Aliquot.name
 
-    def __init__(self, pods, *variables):
-        self.namespace, self.names, self.variables = pods.namespace, itertools.cycle(NAMES), variables
+    def __init__(self, pods, *variables, names=NAMES):
+        self.namespace, self.names, self.variables = pods.namespace, itertools.cycle(names), variables
 
     def prefix(self, share, card):
         enter = ["kubectl", "exec", "--stdin", "--namespace", self.namespace, next(self.names), "--"]
@@ -86,22 +92,32 @@ def check_membership(pods):
     assert all(charged.get(name) for name in NAMES), "the limiter has not timed every pod"
 
 
-def started(case, stack):
-    for tenant in case.tenants:
+def own(tenants, stack):
+    for tenant in tenants:
         stack.enter_context(tenant)
         # Killing kubectl would not end a process in a pod.
         stack.callback(tenant.process.stdin.close)
-    return case
+
+
+def count_harmless_deletions(pods, victims, servers):
+    """A pod's first process ignores SIGTERM, so the kubelet kills it."""
+    for count, (name, victim) in enumerate(zip(DELETED, victims, strict=True)):
+        delete = partial(pods.cluster.delete, PODS, name, pods.namespace, gracePeriodSeconds=GRACE_SECONDS)
+        _, harmless = overlap.end_amid_work(delete, victim, servers, GRACE_SECONDS + 2)
+        if not harmless:
+            return count
+    return len(DELETED)
 
 
 def measure(pods, seconds):
     """All processes start side by side, and idle while others are timed."""
     with MPS().running(), ExitStack() as stack:
-        plain = started(overlap.Four(MPS()), stack)
+        own((plain := overlap.Four(MPS())).tenants, stack)
         for name in NAMES:
             pods.wait(name)
-        ours = started(FourPods(pods), stack)
-        for tenant in (everyone := [*plain.tenants, *ours.tenants]):
+        own((ours := FourPods(pods)).tenants, stack)
+        own(victims := [Tenant(InPods(pods, names=[name]), overlap.LARGE) for name in DELETED], stack)
+        for tenant in (everyone := [*plain.tenants, *ours.tenants, *victims]):
             tenant.receive(300)
         load(*everyone)
         # The first window of a new group includes its members' spells alone, in which they time their work.
@@ -112,9 +128,11 @@ def measure(pods, seconds):
             runs.setdefault(case.system.name, []).append(case.measure(seconds))
         print(runs, file=sys.stderr)
         check_membership(pods)
-        return {
-            system: {way: fmean(run[way] for run in own) for way in own[0]} for system, own in runs.items()
+        means = {
+            system: {way: fmean(run[way] for run in each) for way in each[0]} for system, each in runs.items()
         }
+        harmless = count_harmless_deletions(pods, victims, ours.tenants[:2])
+        return {"overlap-four": means, "harmless deletions": harmless}
 
 
 def main():
@@ -142,10 +160,11 @@ def main():
         stack.enter_context(fractional(cluster))
         pods, card = stack.enter_context(Pods(cluster)), gpus(cluster, NODE)[0]
         create(pods, card["uuid"], Path(torch.origin).parents[1], options.libraries)
-        results = {"gpu": card["model"], "overlap-four": measure(pods, options.seconds)}
+        results = {"gpu": card["model"], **measure(pods, options.seconds)}
         options.output.write_text(json.dumps(results))
         print(f"{results['gpu']}, as pods")
         targets = dict(overlap.report(results))
+        targets["a deleted pod ends no other member"] = results["harmless deletions"] == len(DELETED)
         _table("Target", {name: {"met": "yes" if met else "NO"} for name, met in targets.items()})
     return not all(targets.values())
 
