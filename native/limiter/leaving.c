@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -14,6 +13,8 @@
 #include "draining.h"
 #include "mps.h"
 #include "process.h"
+#include "reach/libc.h"
+#include "signals.h"
 #include "table.h"
 
 /* Both are in the pipe folder. Whoever keeps the control daemon listens at the first, learns our PID from the kernel,
@@ -31,7 +32,7 @@ static pid_t member;
 static int listener = -1, signalled = -1;
 static _Atomic int ending_by; /* a signal whose handler has returned, or soon may */
 static _Atomic uint32_t may_end;
-static atomic_bool has_exited;
+static atomic_bool guarded, has_exited;
 
 static void have_work_terminated(void) {
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -50,12 +51,7 @@ static bool halt_and_drain(void) {
 
 static void end_by(int number) {
     if (getpid() == member) unlink(own.sun_path);
-    sigset_t only;
-    sigemptyset(&only);
-    sigaddset(&only, number);
-    signal(number, SIG_DFL);
-    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
-    raise(number);
+    aq_die_by(number);
 }
 
 static void answer_request(void) {
@@ -88,14 +84,15 @@ static bool may_end_within(int64_t duration) {
 static void leave(int number, siginfo_t *origin, void *unused) {
     (void)unused;
     struct sigaction current;
-    /* A handler of the program's may call the one that it replaced, and expects nothing of it. */
-    if (sigaction(number, NULL, &current) != 0 || current.sa_sigaction != leave) return;
+    /* A program that goes past libc sees this handler. Its own may call ours, and expects nothing of it. */
+    if (AQ_NEXT(sigaction)(number, NULL, &current) != 0 || current.sa_sigaction != leave) return;
+    if (getpid() != member) return end_by(number);
     int saved = errno;
-    /* A program that raises the signal itself, as `abort` does, must not go on. If it has put us back with
-     * `signal`, we cannot tell. */
+    /* A program that raises the signal itself, as `abort` does, must not go on. If it has put us back without
+     * our flags, we cannot tell. */
     bool raised = !(current.sa_flags & SA_SIGINFO) || origin->si_pid == member;
     if (!raised) ending_by = number;
-    if (getpid() != member || eventfd_write(signalled, 1) != 0) return end_by(number);
+    if (eventfd_write(signalled, 1) != 0) return end_by(number);
     if (may_end_within(HANDLER_PATIENCE) || raised || aq_drain_is_under_way()) {
         may_end_within(LONGEST_ENDING);
         end_by(number);
@@ -116,19 +113,15 @@ static int listen_in(const char *pipes) {
 }
 
 void aq_guard_leaving(void) {
-    static const int fatal[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
     if (member) return;
     member = getpid();
     const char *pipes = getenv(AQ_PIPE_VARIABLE);
     if (pipes) snprintf(keeper.sun_path, sizeof keeper.sun_path, "%s/" KEEPER_SOCKET, pipes);
     if (pipes) listener = listen_in(pipes);
     signalled = eventfd(0, EFD_CLOEXEC);
+    guarded = signalled >= 0 && aq_start_thread("aliquot-leave", await_end, NULL);
     /* Signals that it does not handle never end a container's first process. */
-    if (signalled < 0 || !aq_start_thread("aliquot-leave", await_end, NULL) || member == 1) return;
-    struct sigaction ours = {.sa_sigaction = leave, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART}, current;
-    sigfillset(&ours.sa_mask);
-    for (size_t i = 0; i < AQ_COUNT(fatal); i++)
-        if (sigaction(fatal[i], NULL, &current) == 0 && current.sa_handler == SIG_DFL) sigaction(fatal[i], &ours, NULL);
+    if (guarded && member != 1) aq_catch_fatal_signals(leave);
 }
 
 void aq_end_if_signalled(void) {
@@ -147,3 +140,22 @@ void aq_finish_work(void) {
     has_exited = true;
     unlink(own.sun_path);
 }
+
+/* For the ends that run no exit handler, such as those of Python's `multiprocessing`. Async-signal-safe. */
+AQ_EARLY static void drain_at_last(void) {
+    if (!guarded || getpid() != member || eventfd_write(signalled, 1) != 0) return;
+    may_end_within(LONGEST_ENDING);
+    aq_end_if_signalled();
+    unlink(own.sun_path);
+}
+
+AQ_EXPORTED AQ_EARLY void _exit(int status) {
+    drain_at_last();
+    AQ_NEXT(_exit)(status);
+    __builtin_unreachable();
+}
+
+AQ_EXPORTED AQ_EARLY void _Exit(int status) { _exit(status); }
+
+/* This early, so that it runs after the program's own handlers, which may still launch. */
+__attribute__((constructor)) static void guard_quick_exit(void) { at_quick_exit(drain_at_last); }

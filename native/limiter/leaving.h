@@ -5,7 +5,7 @@
  * it failed the other clients each time that it met a large matmul. */
 #pragma once
 
-/* From now on the process drains before a signal ends it, and when it is told that SIGKILL is coming. */
+/* From now on the process drains before a signal or `_exit` ends it, and when it is told that SIGKILL is coming. */
 void aq_guard_leaving(void);
 /* First at exit, which a program can reach while it drains for a signal. */
 void aq_end_if_signalled(void);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +13,8 @@
 #define AQ_LIBC_HOOKS(HOOK)                                                                                  \
     HOOK(dlsym) HOOK(dlvsym) HOOK(dlopen) HOOK(dlmopen) HOOK(dl_iterate_phdr)                                \
     HOOK(execve) HOOK(execv) HOOK(execvp) HOOK(execvpe) HOOK(execl) HOOK(execle) HOOK(execlp) HOOK(fexecve)  \
-    HOOK(posix_spawn) HOOK(posix_spawnp) HOOK(system) HOOK(popen)
+    HOOK(posix_spawn) HOOK(posix_spawnp) HOOK(system) HOOK(popen) HOOK(sigaction) HOOK(signal)               \
+    HOOK(_exit) HOOK(_Exit)
 
 #define AQ_LIBC_NUMBER(name) AQ_LIBC_##name,
 enum aq_libc_hook { AQ_LIBC_HOOKS(AQ_LIBC_NUMBER) AQ_LIBC_HOOK_COUNT };

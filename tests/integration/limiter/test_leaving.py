@@ -101,6 +101,47 @@ def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machi
     assert_unharmed(machine, survivor)
 
 
+STOPS_ITSELF = "signal.signal(15, lambda *_: (signal.signal(15, signal.SIG_DFL), signal.raise_signal(15)))"
+
+
+@pytest.mark.parametrize(
+    ("program", "sent", "status"),
+    [
+        ("signal.signal(2, signal.default_int_handler)", signal.SIGINT, -signal.SIGINT),
+        (STOPS_ITSELF, signal.SIGTERM, -signal.SIGTERM),
+        ("signal.signal(15, signal.signal(15, print))", signal.SIGTERM, -signal.SIGTERM),
+        ("libc.signal(15, None)", signal.SIGTERM, -signal.SIGTERM),
+        ("pass", signal.SIGUSR1, -signal.SIGUSR1),
+        ("signal.signal(15, lambda *_: os._exit(3))", signal.SIGTERM, 3),
+        ("libc.signal(15, libc._Exit)", signal.SIGTERM, signal.SIGTERM),
+        ("signal.signal(15, lambda *_: libc.quick_exit(3))", signal.SIGTERM, 3),
+    ],
+)
+def test_a_member_that_ends_without_its_exit_handlers_ends_no_other(machine, program, sent, status):
+    survivor, victim = members(machine, "a", "a")
+    victim(f"import signal; libc = ctypes.CDLL(None); {program}; cuda.launch(spin, 1000 * MS)")
+    victim.process.send_signal(sent)
+    assert victim.process.wait() == status
+    assert_unharmed(machine, survivor)
+
+
+def test_a_member_finds_its_signals_as_it_left_them(machine):
+    (member,) = members(machine, "a")
+    member("libc, action = ctypes.CDLL(None), (ctypes.c_long * 32)(7)")
+    assert member("libc.sigaction(15, None, action), action[0]") == [0, signal.SIG_DFL]
+    handlers = [signal.SIG_DFL, signal.SIG_IGN, signal.SIG_DFL]
+    assert member("[libc.signal(15, handler) for handler in (1, 0, 1)]") == handlers
+    member.process.terminate()
+    assert member(WORKS) == 0
+
+
+def test_a_forked_child_ends_without_halting_the_member(machine):
+    (member,) = members(machine, "a")
+    for end, status in (("os._exit(3)", 3), ("os.kill(os.getpid(), 15)", -signal.SIGTERM)):
+        assert member(f"os.waitstatus_to_exitcode(os.waitpid(os.fork() or {end}, 0)[1])") == status
+    assert member(WORKS) == 0
+
+
 def test_a_process_of_the_only_member_ends_none_of_its_others(machine):
     survivor = machine.run("--mps").started()
     victim = gated(survivor.sibling().started())
@@ -143,11 +184,12 @@ def test_a_member_that_exits_in_the_middle_of_a_kernel_ends_no_other_and_leaves_
 
 
 def test_members_whose_kernels_never_finish_still_end(machine):
-    signalled, leaving, killed = members(machine, "a", "b", "c")
-    for actor in (signalled, leaving, killed):
+    signalled, leaving, hasty, killed = members(machine, "a", "b", "c", "d")
+    for actor in (signalled, leaving, hasty, killed):
         actor(LONG_KERNEL)
     leaving.tell("sys.exit(0)")
+    hasty.tell("os._exit(0)")
     signalled.process.terminate()
     prepare_kill(machine, killed)
     assert killed("status_of(cuda.synchronize)") == CLIENT_TERMINATED
-    assert (signalled.process.wait(), leaving.process.wait()) == (-signal.SIGTERM, 0)
+    assert [actor.process.wait() for actor in (signalled, leaving, hasty)] == [-signal.SIGTERM, 0, 0]
