@@ -6,23 +6,20 @@
 /* From passing the gate until the launch is in its stream, unless the host holds the thread up. */
 #define TIME_TO_LAUNCH (5 * AQ_MS)
 
-enum { MOST_CONTEXTS = 64 };
-
 static _Atomic uint32_t begun, ended;
 static atomic_bool under_way;
 
 bool aq_knows_its_work(void) {
     for (int device = 0; device < aq_device_count; device++)
-        if (aq_gate_contexts(aq_devices[device]->gate, &(CUcontext){NULL}, 1)) return true;
+        if (aq_gate_context(aq_devices[device]->gate, 0)) return true;
     return false;
 }
 
 static void in_each_context(void (*action)(void)) {
     for (int device = 0; device < aq_device_count; device++) {
-        CUcontext contexts[MOST_CONTEXTS];
-        size_t count = aq_gate_contexts(aq_devices[device]->gate, contexts, AQ_COUNT(contexts));
-        for (size_t i = 0; i < count; i++) {
-            if (aq_cuda.cuCtxPushCurrent_v2(contexts[i]) != CUDA_SUCCESS) continue;
+        CUcontext context;
+        for (size_t i = 0; (context = aq_gate_context(aq_devices[device]->gate, i)); i++) {
+            if (aq_cuda.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS) continue;
             action();
             aq_cuda.cuCtxPopCurrent_v2(&(CUcontext){NULL});
         }

@@ -33,6 +33,7 @@ static int listener = -1, signalled = -1;
 static _Atomic int ending_by; /* a signal whose handler has returned, or soon may */
 static _Atomic uint32_t may_end;
 static atomic_bool guarded, has_exited;
+static atomic_bool has_status; /* `_exit` has been called, so no signal may change how the process ends */
 
 static void have_work_terminated(void) {
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -91,6 +92,8 @@ static void leave(int number, siginfo_t *origin, void *unused) {
     /* A program that raises the signal itself, as `abort` does, must not go on. If it has put us back without
      * our flags, we cannot tell. */
     bool raised = !(current.sa_flags & SA_SIGINFO) || origin->si_pid == member;
+    while (has_status && raised) pause();
+    if (has_status) return;
     if (!raised) ending_by = number;
     if (eventfd_write(signalled, 1) != 0) return end_by(number);
     if (may_end_within(HANDLER_PATIENCE) || raised || aq_drain_is_under_way()) {
@@ -143,8 +146,12 @@ void aq_finish_work(void) {
 
 /* For the ends that run no exit handler, such as those of Python's `multiprocessing`. Async-signal-safe. */
 AQ_EARLY static void drain_at_last(void) {
-    if (!guarded || getpid() != member || eventfd_write(signalled, 1) != 0) return;
-    may_end_within(LONGEST_ENDING);
+    if (!guarded || getpid() != member) return;
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, NULL);
+    has_status = true;
+    if (eventfd_write(signalled, 1) == 0) may_end_within(LONGEST_ENDING);
     aq_end_if_signalled();
     unlink(own.sun_path);
 }

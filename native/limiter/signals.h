@@ -6,7 +6,9 @@
 
 #include <signal.h>
 
+typedef void aq_handler(int number, siginfo_t *origin, void *context);
+
 /* Call it at most once. The handler runs with all signals blocked. */
-void aq_catch_fatal_signals(void (*handler)(int, siginfo_t *, void *));
+void aq_catch_fatal_signals(aq_handler *handler);
 /* Takes the signal's real default action. Async-signal-safe. */
 void aq_die_by(int number);

@@ -88,13 +88,7 @@ void aq_gate_halt(struct aq_gate *gate) {
     pthread_mutex_unlock(&gate->lock);
 }
 
-size_t aq_gate_contexts(struct aq_gate *gate, CUcontext *contexts, size_t most) {
-    size_t count = 0;
-    if (!aq_lock_within(&gate->lock, AQ_SECOND)) return 0;
-    for (struct aq_timer *timer = gate->timers; timer && count < most; timer = timer->next) contexts[count++] = timer->context;
-    pthread_mutex_unlock(&gate->lock);
-    return count;
-}
+CUcontext aq_gate_context(struct aq_gate *gate, size_t index) { return index < AQ_MOST_CONTEXTS ? gate->contexts[index] : NULL; }
 
 void aq_gate_freeze(struct aq_gate *gate) {
     pthread_mutex_lock(&gate->lock);
@@ -112,5 +106,6 @@ void aq_gate_thaw(struct aq_gate *gate, bool (*has_ended)(CUcontext, CUcontext),
             link = &timer->next;
         }
     }
+    aq_publish_contexts(gate);
     pthread_mutex_unlock(&gate->lock);
 }

@@ -17,8 +17,8 @@ void aq_gate_review(struct aq_gate *gate);
 void aq_gate_stop(struct aq_gate *gate);
 /* From now on launches wait for ever, and work that is queued waits for nobody. */
 void aq_gate_halt(struct aq_gate *gate);
-/* Lists the contexts that may still have work, and returns how many. */
-size_t aq_gate_contexts(struct aq_gate *gate, CUcontext *contexts, size_t most);
+/* The contexts that may still have work, and then NULL. It takes no lock, which an interrupted thread may hold. */
+CUcontext aq_gate_context(struct aq_gate *gate, size_t index);
 
 /* Between these two the gate leaves the driver alone, so that contexts can end. It then forgets those
  * that `has_ended`, which may be NULL, picks. */

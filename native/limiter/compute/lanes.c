@@ -18,12 +18,20 @@ static int count_queues(const struct aq_gpu *gpu) {
     return given > 0 ? given : gpu->group ? DEFAULT_QUEUES_UNDER_MPS : DEFAULT_QUEUES;
 }
 
+void aq_publish_contexts(struct aq_gate *gate) {
+    size_t count = 0;
+    for (struct aq_timer *timer = gate->timers; timer && count < AQ_MOST_CONTEXTS; timer = timer->next)
+        gate->contexts[count++] = timer->context;
+    if (count < AQ_MOST_CONTEXTS) gate->contexts[count] = NULL;
+}
+
 static struct aq_timer *find_timer(struct aq_gate *gate, CUcontext context) {
     struct aq_timer *timer = gate->timers;
     while (timer && timer->context != context) timer = timer->next;
     if (!timer && (timer = calloc(1, sizeof *timer))) {
         *timer = (struct aq_timer){.next = gate->timers, .context = context, .queues = count_queues(gate->gpu)};
         gate->timers = timer;
+        aq_publish_contexts(gate);
     }
     return timer;
 }

@@ -5,6 +5,8 @@
 #include "queuing.h"
 #include "state.h"
 
+/* Follows each change to the list of timers. */
+void aq_publish_contexts(struct aq_gate *gate);
 /* NULL when host memory has run out. */
 struct aq_lane *aq_find_lane(struct aq_gate *gate, CUcontext context, CUstream stream, const void *thread);
 

@@ -75,6 +75,8 @@ struct aq_lane {
     } delays;
 };
 
+enum { AQ_MOST_CONTEXTS = 64 };
+
 struct aq_gate {
     pthread_mutex_t lock;
     struct aq_gpu *gpu;
@@ -118,6 +120,7 @@ struct aq_gate {
     struct aq_snapshot snapshot;
     struct aq_neighbours neighbours; /* has its own lock */
     struct aq_door door;             /* needs none */
+    _Atomic(CUcontext) contexts[AQ_MOST_CONTEXTS]; /* the timers', up to a null, for readers without the lock */
 };
 
 static inline int aq_cap_in_force(const struct aq_gate *gate) {

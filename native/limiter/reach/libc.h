@@ -14,7 +14,7 @@
     HOOK(dlsym) HOOK(dlvsym) HOOK(dlopen) HOOK(dlmopen) HOOK(dl_iterate_phdr)                                \
     HOOK(execve) HOOK(execv) HOOK(execvp) HOOK(execvpe) HOOK(execl) HOOK(execle) HOOK(execlp) HOOK(fexecve)  \
     HOOK(posix_spawn) HOOK(posix_spawnp) HOOK(system) HOOK(popen) HOOK(sigaction) HOOK(signal)               \
-    HOOK(_exit) HOOK(_Exit)
+    HOOK(__sysv_signal) HOOK(_exit) HOOK(_Exit)
 
 #define AQ_LIBC_NUMBER(name) AQ_LIBC_##name,
 enum aq_libc_hook { AQ_LIBC_HOOKS(AQ_LIBC_NUMBER) AQ_LIBC_HOOK_COUNT };

@@ -9,6 +9,7 @@ import pytest
 from aliquot.gpu.mps_drain import MEMBER_SOCKETS
 from aliquot.limiter import mps_keeper
 from aliquot.limiter.records import read_usage
+from tests.integration.limiter.programs import compile_program
 from tests.integration.limiter.tenants import eventually
 from tests.integration.limiter.test_groups import LONG_KERNEL, WORKS, clients, pipes_of
 
@@ -102,6 +103,8 @@ def test_a_signal_ends_a_member_whatever_it_does_while_its_kernel_finishes(machi
 
 
 STOPS_ITSELF = "signal.signal(15, lambda *_: (signal.signal(15, signal.SIG_DFL), signal.raise_signal(15)))"
+ONE_SHOT = "libc['__sysv_signal'](15, libc['raise'])"
+"""What `signal` becomes in strict ISO C. Its handlers are reset as they run, like those of Node.js."""
 
 
 @pytest.mark.parametrize(
@@ -111,6 +114,8 @@ STOPS_ITSELF = "signal.signal(15, lambda *_: (signal.signal(15, signal.SIG_DFL),
         (STOPS_ITSELF, signal.SIGTERM, -signal.SIGTERM),
         ("signal.signal(15, signal.signal(15, print))", signal.SIGTERM, -signal.SIGTERM),
         ("libc.signal(15, None)", signal.SIGTERM, -signal.SIGTERM),
+        (ONE_SHOT, signal.SIGTERM, -signal.SIGTERM),
+        ("libc['__sysv_signal'](15, libc['__sysv_signal'](15, 1))", signal.SIGTERM, -signal.SIGTERM),
         ("pass", signal.SIGUSR1, -signal.SIGUSR1),
         ("signal.signal(15, lambda *_: os._exit(3))", signal.SIGTERM, 3),
         ("libc.signal(15, libc._Exit)", signal.SIGTERM, signal.SIGTERM),
@@ -123,6 +128,34 @@ def test_a_member_that_ends_without_its_exit_handlers_ends_no_other(machine, pro
     victim.process.send_signal(sent)
     assert victim.process.wait() == status
     assert_unharmed(machine, survivor)
+
+
+def test_a_one_shot_handler_from_before_cuda_started_ends_no_other(machine):
+    (survivor,), victim = members(machine, "a"), machine.run("--overlap a")
+    victim(f"libc, action = ctypes.CDLL(None), (ctypes.c_void_p * 32)(); {ONE_SHOT}")
+    gated(victim.started())("libc.sigaction(15, None, action)")
+    assert victim("action[0] == ctypes.cast(libc['raise'], ctypes.c_void_p).value")
+    victim("cuda.launch(spin, 1000 * MS)")
+    victim.process.terminate()
+    assert victim.process.wait() == -signal.SIGTERM
+    assert_unharmed(machine, survivor)
+
+
+def test_a_handler_that_ends_a_member_inside_the_gate_ends_no_other(machine, tmp_path):
+    preload = compile_program("interruption.c", tmp_path / "interruption.so", "-shared", "-fPIC")
+    (survivor,) = members(machine, "a")
+    victim = gated(machine.run("--overlap a", LD_PRELOAD=str(preload)).started())
+    victim("libc = ctypes.CDLL(None); libc.signal(15, libc._exit); cuda.launch(spin, 3000 * MS)")
+    victim.tell("libc.interrupt_with(15); cuda.launch(spin, MS)")
+    assert victim.process.wait() == signal.SIGTERM
+    assert_unharmed(machine, survivor)
+
+
+def test_a_signal_that_comes_while_a_member_drains_in_its_exit_leaves_the_status(machine):
+    (member,) = members(machine, "a")
+    member("import signal; in_background(lambda: time.sleep(100)); cuda.launch(spin, 1000 * MS)")
+    member.tell("signal.setitimer(signal.ITIMER_REAL, 0.3); os._exit(3)")
+    assert member.process.wait() == 3
 
 
 def test_a_member_finds_its_signals_as_it_left_them(machine):
