@@ -10,5 +10,5 @@ bool aq_knows_its_work(void);
 /* Returns once the work has ended, or with false after AQ_DRAIN_TIME. Other threads can launch more meanwhile,
  * unless their gates are halted. */
 bool aq_drain_work(void);
-/* Whether a drain has got past the gate's and the driver's locks, and so waits only for the GPU. Safe in a signal handler. */
+/* Whether a drain has got past the driver's locks, and so waits only for the GPU. Safe in a signal handler. */
 bool aq_drain_is_under_way(void);

@@ -72,7 +72,9 @@ def _terminate(pids: Collection[int], environment: Mapping[str, str]) -> list[in
 def stop_work(pids: Collection[int], environment: Mapping[str, str], patience: float) -> set[int]:
     """Makes clients safe to kill, and returns them. Work that outlasts `patience` seconds is terminated."""
     drained = drain(Path(environment[PIPE_VARIABLE]), pids, patience)
-    return drained.union(_terminate(set(pids) - drained, environment))
+    if busy := set(pids) - drained:
+        return drained.union(_terminate(busy, environment))
+    return drained
 
 
 class ControlDaemon:
