@@ -92,7 +92,7 @@ def check_membership(pods):
     assert all(charged.get(name) for name in NAMES), "the limiter has not timed every pod"
 
 
-def own(tenants, stack):
+def end_with(stack, tenants):
     for tenant in tenants:
         stack.enter_context(tenant)
         # Killing kubectl would not end a process in a pod.
@@ -112,11 +112,13 @@ def count_harmless_deletions(pods, victims, servers):
 def measure(pods, seconds):
     """All processes start side by side, and idle while others are timed."""
     with MPS().running(), ExitStack() as stack:
-        own((plain := overlap.Four(MPS())).tenants, stack)
+        plain = overlap.Four(MPS())
+        end_with(stack, plain.tenants)
         for name in NAMES:
             pods.wait(name)
-        own((ours := FourPods(pods)).tenants, stack)
-        own(victims := [Tenant(InPods(pods, names=[name]), overlap.LARGE) for name in DELETED], stack)
+        ours = FourPods(pods)
+        victims = [Tenant(InPods(pods, names=[name]), overlap.LARGE) for name in DELETED]
+        end_with(stack, [*ours.tenants, *victims])
         for tenant in (everyone := [*plain.tenants, *ours.tenants, *victims]):
             tenant.receive(300)
         load(*everyone)
