@@ -62,7 +62,8 @@ static int64_t wait_for_room(struct aq_lane *lane, int64_t cost, int64_t limit, 
 }
 
 static int64_t wait_for_cap(struct aq_gate *gate, int64_t debt, int64_t cost, int64_t arrived, int64_t now) {
-    if (debt > 0) gate->paused_until = aq_end_of_pause(&gate->beats, now + debt, now);
+    int64_t due = now + debt + (gate->fair.among_turns ? AQ_LIGHT_PAUSE : 0);
+    if (debt > 0) gate->paused_until = aq_end_of_pause(&gate->beats, due, now);
     gate->beats.has_paused |= debt > SHORTEST_POLL;
     int64_t until = aq_cap_in_force(gate) ? gate->paused_until : now;
     if (cost >= 0 && cost < AQ_SEGMENT_WORK)

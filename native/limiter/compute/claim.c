@@ -1,5 +1,6 @@
 #include "claim.h"
 
+#include "cap.h"
 #include "delays.h"
 #include "doorman.h"
 #include "lanes.h"
@@ -158,7 +159,10 @@ enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *
     self.checking = self.brief && aq_is_checking(&gate->pace, now);
     record->tail.brief = self.brief;
     record->tail.checking = self.checking;
-    gate->fair_cap = self.light ? aq_fair_percent(&self, snapshot->claims, snapshot->count) : 0;
+    gate->fair = (struct aq_fair_part){0};
+    if (self.light) gate->fair = aq_fair_part_of(&self, snapshot->claims, snapshot->count, gate->pace.duty);
+    /* Those who take turns earn nothing by being idle either. */
+    if (gate->fair.among_turns && aq_cap_in_force(gate) == gate->fair.percent) aq_drop_credit(record, now - AQ_LIGHT_CREDIT);
     bool on_gpu = self.leases[AQ_RUNNING] || self.leases[AQ_OVERRUNNING];
     bool waking = !aq_contends(&self) && !on_gpu;
     if (waking) serve_floor(gate, self.percent, 0, now - self.active_at, now);

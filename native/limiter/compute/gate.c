@@ -61,7 +61,7 @@ void aq_gate_review(struct aq_gate *gate) {
         bool doorless = false;
         for (struct aq_timer *timer = gate->timers; timer; timer = timer->next) doorless |= timer->door.unavailable;
         gate->segment_work = gate->has_higher && doorless ? AQ_QUEUE_WITHOUT_DOOR / 2 : AQ_SEGMENT_WORK;
-        if (!present) gate->fair_cap = 0;
+        if (!present) gate->fair = (struct aq_fair_part){0};
         /* A member's own processes are clients of one server too, and only a gate can halt one that is ending. */
         switch_gate(gate, present || gate->gpu->group || gate->gpu->cap);
         charge_leftovers(gate, aq_now() - AQ_LEASE);

@@ -6,6 +6,7 @@
 /* The caller adds to the amounts. */
 struct aq_pace {
     int64_t work, launching; /* GPU time launched, and the host's time between those launches */
+    double duty;             /* the one over the other, when they were last judged */
     bool light;
     /* A step is what is launched between two of the program's waits. */
     struct {

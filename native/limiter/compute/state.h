@@ -111,7 +111,7 @@ struct aq_gate {
     int64_t admitted_at;
     int64_t stood_at, shut_by_then; /* the keeper's last look, if work stood at the door; else 0 */
     int64_t work_finished; /* since holding the turn was last charged */
-    int fair_cap; /* for a light tenant among busy equals; else 0 */
+    struct aq_fair_part fair; /* for a light tenant among busy equals; else 0 */
     bool crowded; /* others of its group are at work, and the driver slices no time between members */
     struct aq_lot lot;
     bool has_keeper;
@@ -124,8 +124,8 @@ struct aq_gate {
 };
 
 static inline int aq_cap_in_force(const struct aq_gate *gate) {
-    int cap = gate->gpu->cap;
-    return gate->fair_cap && (!cap || gate->fair_cap < cap) ? gate->fair_cap : cap;
+    int cap = gate->gpu->cap, fair = gate->fair.percent;
+    return fair && (!cap || fair < cap) ? fair : cap;
 }
 
 /* Whether the lane's newest work waits for our next turn, and whether all of it does. */

@@ -59,7 +59,10 @@
 #define AQ_LONGEST_LAUNCH_GAP (200 * AQ_US) /* in a longer gap the host may be waiting for the GPU */
 #define AQ_LIGHT_BELOW_PERCENT 45
 #define AQ_HEAVY_ABOVE_PERCENT 60
-#define AQ_LIGHT_KEEPS_PERCENT 85 /* of its fair part; the rest pays those who take turns for its switches of context */
+/* Beside tenants that take turns. */
+#define AQ_SWITCHING_PERCENT 9         /* of the GPU, that switches of context take for as long as it launches */
+#define AQ_LIGHT_PAUSE (2 * AQ_QUANTUM) /* at least: after a short one it would still cut into every time slice */
+#define AQ_LIGHT_CREDIT (100 * AQ_MS)
 
 /* Brief work: steps that fit in one of the driver's time slices, each of which the program waits for. */
 #define AQ_BRIEF_STEP (2 * AQ_MS)

@@ -174,14 +174,17 @@ bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *o
     return false;
 }
 
-int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
-    double own = weight(self, self, others, count), total = own, keeps = 100;
+struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count, double duty) {
+    double own = weight(self, self, others, count), total = own;
+    struct aq_fair_part part = {0};
     for (const struct aq_claim *other = others; other < others + count; other++) {
         if (!is_rival(self, other)) continue;
         total += weight(other, self, others, count);
-        if (!other->light) keeps = AQ_LIGHT_KEEPS_PERCENT;
+        part.among_turns |= !other->light;
     }
-    return total > own ? (int)aq_clamp((int64_t)(keeps * own / total + 0.5), 1, 99) : 0;
+    double keeps = part.among_turns ? duty / (duty + AQ_SWITCHING_PERCENT / 100.0) : 1;
+    if (total > own) part.percent = (int)aq_clamp((int64_t)(100 * keeps * own / total + 0.5), 1, 99);
+    return part;
 }
 
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {

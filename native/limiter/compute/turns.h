@@ -4,7 +4,8 @@
  * Among equal priorities the lowest virtual time goes next.
  *
  * A light tenant launches too slowly to fill a turn. It runs beside its equals, in the driver's time
- * slices, and is capped at its fair part of the GPU.
+ * slices, and is capped at its fair part of the GPU. Where it cuts into turns, that part also pays for the
+ * switches of context.
  *
  * A brief tenant waits for each of its short steps, as a small model's server does. Among brief tenants the
  * driver's time slices serve better than turns, so one waits only while it is well ahead of another. That may be
@@ -66,8 +67,13 @@ int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blo
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);
 /* Whether it is brief, and it or a brief equal will soon have to wait for the other. */
 bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *others, size_t count);
-/* The percent of the GPU that is due to a light tenant; 0 while no equal wants it. */
-int aq_fair_percent(const struct aq_claim *self, const struct aq_claim *others, size_t count);
+struct aq_fair_part {
+    int percent;      /* of the GPU, for its own work; 0 while no equal wants the GPU */
+    bool among_turns; /* it cuts into the turns of an equal */
+};
+
+/* What is due to a light tenant that keeps the GPU busy for `duty` of the time in which it launches. */
+struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count, double duty);
 /* Virtual time after holding the turn, or overrunning it, for `held` more nanoseconds. */
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held);
 /* Virtual time for a tenant that has work again. Time spent idle earns no credit. */

@@ -113,6 +113,33 @@ def test_work_that_is_launched_slowly_runs_beside_a_busy_tenant_without_taking_t
     assert waited[-1] == waited[-4]  # it takes turns until it is known
 
 
+def slow_launcher_beside_a_busy_tenant(machine):
+    """`launch` would use a quarter of the GPU, and returns how long each of its launches took."""
+    heavy, light = neighbours(machine, "--compute 90 --burst", "--compute 10 --burst")
+    heavy("keep_busy()")
+    light(
+        "def timed(): began = time.monotonic(); cuda.launch(spin, 100_000); return time.monotonic() - began"
+    )
+    light("def launch(times): return [(timed(), time.sleep(0.0003))[0] for _ in range(times)]")
+    light("launch(1000)")
+    return light
+
+
+def test_a_slow_launcher_that_is_over_its_part_leaves_whole_time_slices_alone(machine):
+    light = slow_launcher_beside_a_busy_tenant(machine)
+    before = read_usage(light.record).gate_seconds
+    long_pauses = sum(seconds for seconds in light("launch(1000)") if seconds > 0.016)
+    assert long_pauses > 0.9 * (read_usage(light.record).gate_seconds - before) > 0
+
+
+def test_a_slow_launcher_saves_up_little_of_a_busy_tenants_time(machine):
+    light = slow_launcher_beside_a_busy_tenant(machine)
+    time.sleep(0.6)
+    before = read_usage(light.record).gate_seconds
+    light("launch(350)")  # 35 ms, which half a second's credit would cover
+    assert read_usage(light.record).gate_seconds > before
+
+
 def test_slowly_launched_kernels_that_were_once_shorter_are_charged_in_full(machine):
     """They never run alone, but one that is over so soon cannot have waited for the neighbour."""
     heavy, light = neighbours(machine, "", "")

@@ -214,7 +214,19 @@ static void light_tenants(void) {
     struct aq_claim low = {.id = 3, .priority = AQ_PRIORITY_LOW};
     CHECK(aq_whom_to_wait_for(&light, &heavy, 1) < 0 && aq_whom_to_wait_for(&heavy, &light, 1) < 0);
     CHECK(aq_whom_to_wait_for(&low, &light, 1) == 0);
-    CHECK(aq_fair_percent(&light, &heavy, 1) == 21 && aq_fair_percent(&light, &low, 1) == 0);
+    CHECK(aq_fair_part_of(&light, &low, 1, 0.3).percent == 0);
+
+    /* The switches go on for as long as it launches, so the sparser its work, the more of its 25 they take. */
+    for (double duty = 0.05; duty < 0.6; duty += 0.05) {
+        struct aq_fair_part part = aq_fair_part_of(&light, &heavy, 1, duty);
+        double work = part.percent, switches = work / duty * AQ_SWITCHING_PERCENT / 100;
+        CHECK(part.among_turns && NEAR(work + switches, 25, 1.5));
+    }
+    CHECK(aq_fair_part_of(&light, &heavy, 1, 0).percent == 1);
+
+    heavy.light = true;
+    struct aq_fair_part among_light = aq_fair_part_of(&light, &heavy, 1, 0.3);
+    CHECK(among_light.percent == 25 && !among_light.among_turns);
 }
 
 /* The driver gives each of two tenants a step in turn, unless it waits. Returns the first's percent of the work. */
