@@ -149,6 +149,18 @@ void aq_note_forced_turn(struct aq_gate *gate, int64_t now) {
     start_running(gate, gate->running || gate->overrunning, now);
 }
 
+static void hold_to_fair_part(struct aq_gate *gate, const struct aq_claim *self, int64_t now) {
+    struct aq_record *record = gate->gpu->file.record;
+    gate->fair = self->light ? aq_fair_part_of(self, gate->snapshot.claims, gate->snapshot.count) : (struct aq_fair_part){0};
+    int cap = aq_cap_in_force(gate);
+    int64_t switches = aq_cost_of_switches(gate->fair, cap, gate->pace.launching_unpaid);
+    gate->pace.launching_unpaid = 0;
+    if (!switches) return;
+    /* Those who take turns earn nothing by being idle either. */
+    aq_drop_credit(record, now - AQ_LIGHT_CREDIT);
+    aq_pay(record, cap, switches, now, now);
+}
+
 enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *watch, int64_t *patience) {
     struct aq_record *record = gate->gpu->file.record;
     const struct aq_snapshot *snapshot = &gate->snapshot;
@@ -159,10 +171,7 @@ enum aq_answer aq_take_turn(struct aq_gate *gate, int64_t now, struct aq_watch *
     self.checking = self.brief && aq_is_checking(&gate->pace, now);
     record->tail.brief = self.brief;
     record->tail.checking = self.checking;
-    gate->fair = (struct aq_fair_part){0};
-    if (self.light) gate->fair = aq_fair_part_of(&self, snapshot->claims, snapshot->count, gate->pace.duty);
-    /* Those who take turns earn nothing by being idle either. */
-    if (gate->fair.among_turns && aq_cap_in_force(gate) == gate->fair.percent) aq_drop_credit(record, now - AQ_LIGHT_CREDIT);
+    hold_to_fair_part(gate, &self, now);
     bool on_gpu = self.leases[AQ_RUNNING] || self.leases[AQ_OVERRUNNING];
     bool waking = !aq_contends(&self) && !on_gpu;
     if (waking) serve_floor(gate, self.percent, 0, now - self.active_at, now);

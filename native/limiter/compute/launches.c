@@ -63,7 +63,9 @@ static void note_gap(struct aq_gate *gate, int64_t now) {
     if (gap > AQ_LONGEST_LAUNCH_GAP)
         for (const struct aq_lane *lane = gate->lanes; lane; lane = lane->next)
             gap = aq_clamp(now - lane->drains_at, 0, aq_min(gap, AQ_QUIET_SPELL));
-    gate->pace.launching += aq_max(gap, 0);
+    gap = aq_max(gap, 0);
+    gate->pace.launching += gap;
+    gate->pace.launching_unpaid += gap;
 }
 
 /* Only neighbours need the exact time of each launch. */

@@ -9,8 +9,7 @@ void aq_judge_pace(struct aq_pace *pace) {
     /* Being in the wrong class is costly either way, so a plain case is decided early. */
     bool plain = pace->light ? work > 2 * launching : launching > 4 * work;
     if (aq_max(work, launching) < (plain ? AQ_PACE_WINDOW / 5 : AQ_PACE_WINDOW)) return;
-    pace->duty = (double)work / (double)aq_max(launching, 1);
-    pace->light = 100 * pace->duty < (pace->light ? AQ_HEAVY_ABOVE_PERCENT : AQ_LIGHT_BELOW_PERCENT);
+    pace->light = 100 * work < launching * (pace->light ? AQ_HEAVY_ABOVE_PERCENT : AQ_LIGHT_BELOW_PERCENT);
     pace->work = pace->launching = 0;
 }
 

@@ -5,8 +5,8 @@
 
 /* The caller adds to the amounts. */
 struct aq_pace {
-    int64_t work, launching; /* GPU time launched, and the host's time between those launches */
-    double duty;             /* the one over the other, when they were last judged */
+    int64_t work, launching;  /* GPU time launched, and the host's time between those launches */
+    int64_t launching_unpaid; /* the latter again, since its switches of context were last paid for */
     bool light;
     /* A step is what is launched between two of the program's waits. */
     struct {

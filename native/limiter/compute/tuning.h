@@ -60,8 +60,8 @@
 #define AQ_LIGHT_BELOW_PERCENT 45
 #define AQ_HEAVY_ABOVE_PERCENT 60
 /* Beside tenants that take turns. */
-#define AQ_SWITCHING_PERCENT 9         /* of the GPU, that switches of context take for as long as it launches */
-#define AQ_LIGHT_PAUSE (2 * AQ_QUANTUM) /* at least: after a short one it would still cut into every time slice */
+#define AQ_SWITCHING_PERCENT 10    /* of the GPU, that switches of context take for as long as it launches */
+#define AQ_LIGHT_PAUSE (6 * AQ_MS) /* beyond its debt, or up to three times that */
 #define AQ_LIGHT_CREDIT (100 * AQ_MS)
 
 /* Brief work: steps that fit in one of the driver's time slices, each of which the program waits for. */

@@ -174,7 +174,7 @@ bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *o
     return false;
 }
 
-struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count, double duty) {
+struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count) {
     double own = weight(self, self, others, count), total = own;
     struct aq_fair_part part = {0};
     for (const struct aq_claim *other = others; other < others + count; other++) {
@@ -182,9 +182,15 @@ struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq
         total += weight(other, self, others, count);
         part.among_turns |= !other->light;
     }
-    double keeps = part.among_turns ? duty / (duty + AQ_SWITCHING_PERCENT / 100.0) : 1;
-    if (total > own) part.percent = (int)aq_clamp((int64_t)(100 * keeps * own / total + 0.5), 1, 99);
+    if (total > own) part.percent = (int)aq_clamp((int64_t)(100 * own / total + 0.5), 1, 99);
     return part;
+}
+
+int64_t aq_cost_of_switches(struct aq_fair_part part, int cap, int64_t launching) {
+    /* What its own cap leaves of the part pays first. */
+    int64_t percent = part.among_turns ? aq_max(AQ_SWITCHING_PERCENT - (part.percent - cap), 0) : 0;
+    /* Any more has added up while it had no neighbour. */
+    return aq_min(launching, AQ_LEASE) * percent / 100;
 }
 
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held) {

@@ -67,13 +67,16 @@ int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blo
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);
 /* Whether it is brief, and it or a brief equal will soon have to wait for the other. */
 bool aq_has_cause_to_check(const struct aq_claim *self, const struct aq_claim *others, size_t count);
+
 struct aq_fair_part {
-    int percent;      /* of the GPU, for its own work; 0 while no equal wants the GPU */
+    int percent;      /* 0 while no equal wants the GPU */
     bool among_turns; /* it cuts into the turns of an equal */
 };
 
-/* What is due to a light tenant that keeps the GPU busy for `duty` of the time in which it launches. */
-struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count, double duty);
+/* What is due to a light tenant. */
+struct aq_fair_part aq_fair_part_of(const struct aq_claim *self, const struct aq_claim *others, size_t count);
+/* The GPU time that it owes for switches of context, after `launching` for so long under the cap in force. */
+int64_t aq_cost_of_switches(struct aq_fair_part part, int cap, int64_t launching);
 /* Virtual time after holding the turn, or overrunning it, for `held` more nanoseconds. */
 uint64_t aq_after_holding(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t held);
 /* Virtual time for a tenant that has work again. Time spent idle earns no credit. */

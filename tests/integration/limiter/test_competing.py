@@ -128,7 +128,7 @@ def slow_launcher_beside_a_busy_tenant(machine):
 def test_a_slow_launcher_that_is_over_its_part_leaves_whole_time_slices_alone(machine):
     light = slow_launcher_beside_a_busy_tenant(machine)
     before = read_usage(light.record).gate_seconds
-    long_pauses = sum(seconds for seconds in light("launch(1000)") if seconds > 0.016)
+    long_pauses = sum(seconds for seconds in light("launch(1000)") if seconds > 0.006)
     assert long_pauses > 0.9 * (read_usage(light.record).gate_seconds - before) > 0
 
 
@@ -138,6 +138,25 @@ def test_a_slow_launcher_saves_up_little_of_a_busy_tenants_time(machine):
     before = read_usage(light.record).gate_seconds
     light("launch(350)")  # 35 ms, which half a second's credit would cover
     assert read_usage(light.record).gate_seconds > before
+
+
+def test_a_slow_launcher_pays_for_its_switches_of_context_however_little_its_work(machine):
+    heavy, light = neighbours(machine, "--compute 97 --burst", "--compute 3 --burst")
+    heavy("keep_busy()")
+    light("def tick(times): [(cuda.launch(spin, 2_000), time.sleep(0.0005)) for _ in range(times)]")
+    light("tick(500)")
+    before = read_usage(light.record).gate_seconds
+    light("tick(500)")
+    assert read_usage(light.record).gate_seconds - before > 0.1
+
+
+def test_a_long_kernel_after_slow_launches_costs_only_its_own_time(machine):
+    heavy, light = neighbours(machine, "", "")
+    heavy("keep_busy()")
+    light("for _ in range(500): cuda.launch(spin, 2_000); time.sleep(0.0005)")
+    before = read_usage(light.record).gate_seconds
+    light("for _ in range(4): cuda.launch(spin, 50 * MS); cuda.synchronize()")
+    assert read_usage(light.record).gate_seconds - before < 2  # at half of the GPU it is 0.2
 
 
 def test_slowly_launched_kernels_that_were_once_shorter_are_charged_in_full(machine):

@@ -214,19 +214,16 @@ static void light_tenants(void) {
     struct aq_claim low = {.id = 3, .priority = AQ_PRIORITY_LOW};
     CHECK(aq_whom_to_wait_for(&light, &heavy, 1) < 0 && aq_whom_to_wait_for(&heavy, &light, 1) < 0);
     CHECK(aq_whom_to_wait_for(&low, &light, 1) == 0);
-    CHECK(aq_fair_part_of(&light, &low, 1, 0.3).percent == 0);
+    CHECK(aq_fair_part_of(&light, &low, 1).percent == 0);
 
-    /* The switches go on for as long as it launches, so the sparser its work, the more of its 25 they take. */
-    for (double duty = 0.05; duty < 0.6; duty += 0.05) {
-        struct aq_fair_part part = aq_fair_part_of(&light, &heavy, 1, duty);
-        double work = part.percent, switches = work / duty * AQ_SWITCHING_PERCENT / 100;
-        CHECK(part.among_turns && NEAR(work + switches, 25, 1.5));
-    }
-    CHECK(aq_fair_part_of(&light, &heavy, 1, 0).percent == 1);
+    struct aq_fair_part part = aq_fair_part_of(&light, &heavy, 1);
+    CHECK(part.percent == 25 && aq_cost_of_switches(part, 25, 10 * AQ_MS) == AQ_MS);
+    CHECK(aq_cost_of_switches(part, 20, 10 * AQ_MS) == AQ_MS / 2 && aq_cost_of_switches(part, 10, 10 * AQ_MS) == 0);
+    CHECK(aq_cost_of_switches(part, 25, 3600 * AQ_SECOND) < 10 * AQ_MS);
 
     heavy.light = true;
-    struct aq_fair_part among_light = aq_fair_part_of(&light, &heavy, 1, 0.3);
-    CHECK(among_light.percent == 25 && !among_light.among_turns);
+    part = aq_fair_part_of(&light, &heavy, 1);
+    CHECK(part.percent == 25 && aq_cost_of_switches(part, 25, 10 * AQ_MS) == 0);
 }
 
 /* The driver gives each of two tenants a step in turn, unless it waits. Returns the first's percent of the work. */

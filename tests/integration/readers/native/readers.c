@@ -62,7 +62,7 @@ static bool neighbours(char *bytes, size_t size) {
     }
     if (!count) return false;
     for (size_t i = 0; i < count * AQ_LEASES; i++) assert(others[i / AQ_LEASES].leases[i % AQ_LEASES] <= NOW + 2 * AQ_LEASE);
-    int ahead = aq_whom_to_wait_for(&self, others, count), fair = aq_fair_part_of(&self, others, count, 0.3).percent;
+    int ahead = aq_whom_to_wait_for(&self, others, count), fair = aq_fair_part_of(&self, others, count).percent;
     assert(fair >= 0 && fair < 100 && (ahead == -1 || (ahead < (int)count && aq_contends(&others[ahead]))));
     self.virtual_time = aq_on_waking(&self, others, count, NOW);
     aq_after_holding(&self, others, count, AQ_QUANTUM);
