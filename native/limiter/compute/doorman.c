@@ -5,12 +5,12 @@
 #include "queuing.h"
 #include "tuning.h"
 
-/* A core that has idled for long takes up to 100 µs to wake, which every urgent request would wait for.
- * So naps are short while we are busy and a higher priority has had work in the last second. */
+/* Short naps keep a core awake, which in a virtual machine can slow the urgent tenant's own thread by a quarter.
+ * So they are only for a higher priority that might not wake us. */
 static int64_t longest_nap(const struct aq_record_head *head, const struct aq_snapshot *higher, int64_t now) {
     if (now - head->active_at >= AQ_LEASE) return AQ_LEASE;
     for (size_t index = 0; index < higher->count; index++)
-        if (now - higher->claims[index].active_at < AQ_SECOND) return AQ_DOORMAN_NAP;
+        if (aq_needs_polling(&higher->claims[index], index < AQ_MAX_WATCHES, now)) return AQ_DOORMAN_NAP;
     return AQ_KEEPER_LATE;
 }
 

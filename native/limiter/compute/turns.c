@@ -159,6 +159,11 @@ int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blo
     return aq_max(blocker->leases[AQ_RUNNING], blocker->leases[AQ_WAITING]) - now + 1;
 }
 
+bool aq_needs_polling(const struct aq_claim *higher, bool watching, int64_t now) {
+    /* One that has work is waiting for a floor to be served. Of a party we watch only one member. */
+    return now - higher->active_at < AQ_SECOND && (aq_contends(higher) || higher->party || !watching);
+}
+
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now) {
     for (const struct aq_claim *other = others; other < others + count; other++)
         if (other->priority == self->priority && now - other->active_at < AQ_LEASE && !other->brief) return false;

@@ -63,6 +63,8 @@ int aq_whom_to_yield_to(const struct aq_claim *self, const struct aq_claim *othe
 int aq_whom_to_wait_for(const struct aq_claim *self, const struct aq_claim *others, size_t count);
 /* For how long a neighbour that we wait for can be trusted to announce any change. */
 int64_t aq_patience_with(const struct aq_claim *self, const struct aq_claim *blocker, int64_t now);
+/* Whether a higher priority that we do not yield to now may soon go before us, with no word where we are `watching`. */
+bool aq_needs_polling(const struct aq_claim *higher, bool watching, int64_t now);
 /* Whether it is brief, and so is every equal that has had work of late. */
 bool aq_all_are_brief(const struct aq_claim *self, const struct aq_claim *others, size_t count, int64_t now);
 /* Whether it is brief, and it or a brief equal will soon have to wait for the other. */

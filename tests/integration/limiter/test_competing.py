@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
@@ -279,6 +280,24 @@ def test_work_that_is_already_queued_stops_for_a_higher_priority(machine):
 
     # A host that pauses the high tenant for longer than its lease rightly opens the door.
     assert sum(is_stopped() for _ in range(5)) >= 3
+
+
+def test_the_doorman_sleeps_between_a_servers_requests(machine):
+    low, high = neighbours(machine, "", "--priority high")
+    low("keep_busy()")
+    high("keep_busy('plain', MS, gap=100 * MS)")
+
+    def naps():
+        threads = [each.read_text() for each in Path(f"/proc/{low.pid}/task").glob("*/status")]
+        doorman = re.search(
+            r"aliquot-door\n.*?\nvoluntary_ctxt_switches:\s(\d+)", "".join(threads), re.DOTALL
+        )
+        return int(doorman[1]) if doorman else 0
+
+    eventually(naps)
+    before, began = naps(), time.monotonic()
+    time.sleep(1)
+    assert (naps() - before) / (time.monotonic() - began) < 1000  # polling makes it 5,000
 
 
 def overwrite_head(actor):

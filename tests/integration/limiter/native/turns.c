@@ -330,6 +330,16 @@ static void turns_at_the_memory(void) {
     CHECK(claimed(25, 50) == 50 && claimed(25, 0) == 25 && claimed(25, 255) == 100 && claimed(0, 50) == 0);
 }
 
+static void polling(void) {
+    now = 10 * AQ_SECOND;
+    struct aq_claim resting = {.active_at = now - 50 * AQ_MS}, waiting = resting, party = resting;
+    waiting.leases[AQ_WAITING] = now + AQ_MS;
+    party.party = 1;
+    CHECK(!aq_needs_polling(&resting, true, now) && aq_needs_polling(&resting, false, now));
+    CHECK(aq_needs_polling(&waiting, true, now) && aq_needs_polling(&party, true, now));
+    CHECK(!aq_needs_polling(&party, false, now + AQ_SECOND));
+}
+
 int main(void) {
     shares();
     waking();
@@ -344,4 +354,5 @@ int main(void) {
     a_check_beside_an_equal_that_takes_turns_leaves_someone_to_run();
     time_slices();
     turns_at_the_memory();
+    polling();
 }
