@@ -57,7 +57,7 @@ static bool wait_for_any(const struct aq_watch *watches, size_t count, int64_t d
 }
 
 void aq_wait_for_change(const struct aq_watch *watches, size_t count, int64_t duration) {
-    const int64_t poll_interval = 300 * AQ_US;
+    const int64_t poll_interval = 150 * AQ_US; /* well within the time that a higher priority waits for a door to shut */
     duration = aq_max(duration, 0);
     if (count == 0) {
         aq_sleep(duration);

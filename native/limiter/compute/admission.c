@@ -63,12 +63,15 @@ static int64_t wait_for_room(struct aq_lane *lane, int64_t cost, int64_t limit, 
 
 /* After a short pause a light tenant would still cut into every time slice. The length is random, because even
  * pauses fall into step with the turns, and then always favour the same neighbour. */
-static int64_t lengthen_pause(const struct aq_gate *gate, int64_t due) {
-    return gate->fair.among_turns ? due + AQ_LIGHT_PAUSE + (int64_t)(aq_mix((uint64_t)due) % (2 * AQ_LIGHT_PAUSE)) : due;
+static int64_t lengthen_pause(const struct aq_gate *gate, int64_t due, int64_t arrived) {
+    if (!gate->fair.among_turns) return due;
+    /* Once for a launch, or another of the tenant's processes would always be first to spend what it has earned. */
+    if (gate->paused_until > arrived) return aq_max(due, gate->paused_until);
+    return due + AQ_LIGHT_PAUSE + (int64_t)(aq_mix((uint64_t)due) % (2 * AQ_LIGHT_PAUSE));
 }
 
 static int64_t wait_for_cap(struct aq_gate *gate, int64_t debt, int64_t cost, int64_t arrived, int64_t now) {
-    if (debt > 0) gate->paused_until = aq_end_of_pause(&gate->beats, lengthen_pause(gate, now + debt), now);
+    if (debt > 0) gate->paused_until = aq_end_of_pause(&gate->beats, lengthen_pause(gate, now + debt, arrived), now);
     gate->beats.has_paused |= debt > SHORTEST_POLL;
     int64_t until = aq_cap_in_force(gate) ? gate->paused_until : now;
     if (cost >= 0 && cost < AQ_SEGMENT_WORK)

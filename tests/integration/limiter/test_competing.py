@@ -16,6 +16,7 @@ from tests.integration.limiter.tenants import eventually
 from tests.integration.limiter.test_bookings import clean
 
 OLDER_LIMITER = os.environ.get("ALIQUOT_TEST_OLDER_LIMITER")
+FUTEX_WORD = slice(12, 16)
 
 
 def neighbours(machine, *flag_sets):
@@ -280,6 +281,14 @@ def test_work_that_is_already_queued_stops_for_a_higher_priority(machine):
 
     # A host that pauses the high tenant for longer than its lease rightly opens the door.
     assert sum(is_stopped() for _ in range(5)) >= 3
+
+
+def test_a_higher_priority_wakes_those_who_watch_it_when_its_work_begins(machine):
+    _, high = neighbours(machine, "", "--priority high")
+    high("cuda.synchronize(); time.sleep(0.2)")
+    before = high.record.read_bytes()[FUTEX_WORD]
+    high("cuda.launch(spin, 60 * MS)")
+    assert high.record.read_bytes()[FUTEX_WORD] != before
 
 
 def test_the_doorman_sleeps_between_a_servers_requests(machine):
